@@ -2,6 +2,7 @@
 
 use std::env::var;
 use std::error::Error;
+use std::process::Command;
 
 use prost::Message;
 
@@ -12,7 +13,22 @@ fn main() -> Result<(), Box<dyn Error>> {
     if !is_static {
         link_statically(&out)?;
     }
+    if var("HOST") == var("TARGET") && glibc_version() >= vec![2, 36] {
+        // Saves every start reading a megabyte of relocations. An older C library would crash.
+        println!("cargo::rustc-link-arg-bins=-Wl,-z,pack-relative-relocs");
+    }
     Ok(())
+}
+
+fn glibc_version() -> Vec<u32> {
+    let answer = Command::new("getconf").arg("GNU_LIBC_VERSION").output();
+    let text = answer.map(|it| it.stdout).unwrap_or_default();
+    let text = String::from_utf8_lossy(&text);
+    let numbers = text
+        .trim()
+        .split([' ', '.'])
+        .filter_map(|it| it.parse().ok());
+    numbers.collect()
 }
 
 /// `cargo install --git` ignores `.cargo/config.toml`, and `RUSTFLAGS` overrides it. Rust then asks

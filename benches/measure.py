@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from harness import memory_mib
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -67,16 +69,17 @@ def script(text: str, **options: Any) -> Callable[[], Peak]:
     return command("bash", "-euo", "pipefail", "-c", text, **options)
 
 
+def warm_memory(size: int = 2 << 30) -> None:
+    """A VM's host may take back free pages, and whoever touches them next would pay for that."""
+    assert len(b"x" * size)
+
+
 def cpu_seconds(servers: Sequence[int]) -> float:
     if not servers:
         ended = resource.getrusage(resource.RUSAGE_CHILDREN)
         return ended.ru_utime + ended.ru_stime
     # The clock that clock_getcpuclockid(3) gives for a process.
     return sum(time.clock_gettime(~pid << 3 | 2) for pid in servers)
-
-
-def peak_mib(pid: int) -> float:
-    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
 def children(pid: int) -> list[int]:
@@ -95,8 +98,8 @@ def sample(job: Callable[[], object], servers: Sequence[int] = ()) -> Sample:
         return result
     if isinstance(result, Running):
         family = [result.pid, *children(result.pid)]
-        return Sample(ms, cpu_seconds(family) * 1000, sum(map(peak_mib, family)))
-    peak = sum(map(peak_mib, servers)) or (result.mib if isinstance(result, Peak) else None)
+        return Sample(ms, cpu_seconds(family) * 1000, sum(map(memory_mib, family)))
+    peak = sum(map(memory_mib, servers)) or (result.mib if isinstance(result, Peak) else None)
     return Sample(ms, cpu * 1000 or None, peak)
 
 

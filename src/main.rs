@@ -15,7 +15,6 @@ mod network;
 mod outbound;
 mod passed;
 mod process;
-mod random;
 mod sandbox;
 mod state_file;
 mod sys;

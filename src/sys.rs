@@ -73,12 +73,19 @@ pub fn end_with_this_thread(command: &mut Command) {
     unsafe { command.pre_exec(bind) };
 }
 
-/// The allocator would make eight arenas for each core, and each keeps some of what is freed.
-/// Call it before any thread starts.
-pub fn use_one_arena_per_core() {
+/// Fits the allocator to a daemon. Call it before any thread starts.
+pub fn tune_allocator() {
     let cores = std::thread::available_parallelism().map_or(1, |it| it.get());
-    // SAFETY: no other thread is allocating, and any positive number is valid.
-    unsafe { libc::mallopt(libc::M_ARENA_MAX, cores as c_int) };
+    for (setting, value) in [
+        // It would make eight arenas for each core, and each keeps some of what is freed.
+        (libc::M_ARENA_MAX, cores as c_int),
+        // An upload's buffers would go back to the kernel, and be faulted in again, all the time.
+        (libc::M_MMAP_THRESHOLD, 2 << 20),
+        (libc::M_TRIM_THRESHOLD, 4 << 20),
+    ] {
+        // SAFETY: no other thread is allocating, and the values are within their ranges.
+        unsafe { libc::mallopt(setting, value) };
+    }
 }
 
 /// Gives the kernel back what the allocator holds unused.

@@ -15,7 +15,7 @@ use rayon::prelude::*;
 use crate::error::Context;
 use crate::layers::Guide;
 use crate::path::{join, printable};
-use crate::tree::{Change, Entry, Stamp, Tree};
+use crate::tree::{Change, Entry, Stamps, Tree};
 use crate::{Error, Excludes, Layers, Result, dir, workers};
 use compare::{Comparer, Found};
 use names::{Directory, Look};
@@ -28,13 +28,13 @@ pub struct Diff {
 
 /// Compares a root with its image. The root may be in use: what vanishes meanwhile is left out.
 pub fn diff(layers: &Layers, excludes: &Excludes) -> Result<Diff> {
-    diff_knowing(layers, excludes, &[])
+    diff_knowing(layers, excludes, &Stamps::default())
 }
 
-/// The same for a root that must be at rest. `bare` are the sorted stamps of files that are known
+/// The same for a root that must be at rest. `bare` are the stamps of files that are known
 /// to have no xattrs. Setting one would change the stamp, so the walk need not ask, which is a third
 /// of its work.
-pub(crate) fn at_rest(layers: &Layers, excludes: &Excludes, bare: &[Stamp]) -> Result<Diff> {
+pub(crate) fn at_rest(layers: &Layers, excludes: &Excludes, bare: &Stamps) -> Result<Diff> {
     let attempt = || {
         let diff = diff_knowing(layers, excludes, bare)?;
         check_directories(layers, &diff.tree).map(|()| diff)
@@ -48,7 +48,7 @@ pub(crate) fn at_rest(layers: &Layers, excludes: &Excludes, bare: &[Stamp]) -> R
     attempt().or_else(again).or_else(again)
 }
 
-fn diff_knowing(layers: &Layers, excludes: &Excludes, bare: &[Stamp]) -> Result<Diff> {
+fn diff_knowing(layers: &Layers, excludes: &Excludes, bare: &Stamps) -> Result<Diff> {
     let look = match layers.guide {
         Guide::Upper(_) => Look::Upper,
         Guide::Copies => Look::Copies,
@@ -70,9 +70,8 @@ fn diff_knowing(layers: &Layers, excludes: &Excludes, bare: &[Stamp]) -> Result<
 fn check_directories(layers: &Layers, tree: &Tree) -> Result<()> {
     let check = |(index, entry): (usize, &Entry)| {
         let (path, in_upper) = (tree.path(index), entry.stamp.in_upper);
-        let status = layers
-            .open_dir(&path, in_upper)
-            .and_then(|dir| dir::stat(dir, b""));
+        let status =
+            dir::locate_dir(layers.top(in_upper), &path).and_then(|dir| dir::stat(dir, b""));
         // The overlay may renumber a directory whenever it drops it from its cache.
         match status.doing_at("read", &path) {
             Ok(status) if dir::stamp(&status, in_upper).ctime_nanos == entry.stamp.ctime_nanos => {
@@ -94,7 +93,7 @@ fn check_directories(layers: &Layers, tree: &Tree) -> Result<()> {
 struct Walk<'a> {
     layers: &'a Layers,
     excludes: &'a Excludes,
-    bare: &'a [Stamp],
+    bare: &'a Stamps,
     /// What was kept of each directory, in the order in which they were met.
     listings: Mutex<Vec<Vec<Found>>>,
     sockets: AtomicU64,
@@ -102,7 +101,7 @@ struct Walk<'a> {
 }
 
 impl<'a> Walk<'a> {
-    fn new(layers: &'a Layers, excludes: &'a Excludes, bare: &'a [Stamp]) -> Self {
+    fn new(layers: &'a Layers, excludes: &'a Excludes, bare: &'a Stamps) -> Self {
         Self {
             bare,
             layers,

@@ -44,6 +44,11 @@ pub(crate) fn open_dir(root: impl AsFd, path: &[u8]) -> io::Result<OwnedFd> {
     open_beneath(root, path, OFlags::DIRECTORY | OFlags::NOATIME)
 }
 
+/// For a directory that is only a way to the names in it. That spares an overlay opening its layers.
+pub(crate) fn locate_dir(root: impl AsFd, path: &[u8]) -> io::Result<OwnedFd> {
+    open_beneath(root, path, OFlags::DIRECTORY | OFlags::PATH)
+}
+
 /// Opens a file to read. A FIFO that has taken its place does not block the caller.
 pub(crate) fn open_file(dir: impl AsFd, name: &[u8]) -> io::Result<File> {
     let flags =

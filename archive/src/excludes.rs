@@ -62,6 +62,11 @@ impl Excludes {
         self.0.iter().any(|excluded| is_within(path, excluded))
     }
 
+    /// Whether `path` or anything under it is excluded.
+    pub(crate) fn touches(&self, path: &[u8]) -> bool {
+        self.covers(path) || self.0.iter().any(|excluded| is_within(excluded, path))
+    }
+
     pub(crate) fn to_strings(&self) -> Vec<String> {
         self.0
             .iter()

@@ -19,7 +19,7 @@ use proof::Likeness;
 pub(crate) use proof::same_inode;
 
 pub use crate::sys::in_private_mounts;
-use crate::{Error, Result, dir, xattrs};
+use crate::{Error, Result, xattrs};
 
 /// How the diff learns which names to look at.
 pub(crate) enum Guide {
@@ -121,12 +121,9 @@ impl Layers {
         }
     }
 
-    /// Opens a directory in the upper layer, or through the overlay.
-    pub(crate) fn open_dir(&self, path: &[u8], in_upper: bool) -> std::io::Result<OwnedFd> {
-        dir::open_dir(
-            self.upper().filter(|_| in_upper).unwrap_or(&self.root),
-            path,
-        )
+    /// The upper layer, or the overlay.
+    pub(crate) fn top(&self, in_upper: bool) -> &OwnedFd {
+        self.upper().filter(|_| in_upper).unwrap_or(&self.root)
     }
 }
 

@@ -1,7 +1,6 @@
 """Commands, their output, and the daemon's own footprint."""
 
 import os
-import re
 import shutil
 import statistics
 import subprocess
@@ -11,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from api.client import connection, encode, encode_tool_call, exchange, serve_in, served
-from harness import SANDKEEP, background, free_port, is_listening, run, sh
+from harness import SANDKEEP, background, free_port, is_listening, memory_mib, run, sh
 from harness.sandboxd import pb, process_service, shell
 from measure import Contender, race
 from results import Section
@@ -73,11 +72,6 @@ def logs(work: Path) -> None:
         rate("gRPC from Python", over_grpc)
 
 
-def mib(pid: object, field: str) -> float:
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(re.findall(rf"{field}:\s+(\d+)", status)[0]) / 1024
-
-
 def footprint(work: Path) -> None:
     def start(program: object) -> tuple[float, float, float]:
         port, began = free_port(), time.perf_counter()
@@ -89,7 +83,7 @@ def footprint(work: Path) -> None:
             with connection(port) as client:
                 exchange(client, encode("/health"))
             ms = (time.perf_counter() - began) * 1000
-            return ms, mib(process.pid, "VmRSS"), mib(process.pid, "RssAnon")
+            return ms, memory_mib(process.pid, "VmRSS"), memory_mib(process.pid, "RssAnon")
 
     for place, program in (("on a tmpfs", shutil.copy(SANDKEEP, work)), ("as built", SANDKEEP)):
         starts = [start(program) for _ in range(30)]
@@ -100,8 +94,12 @@ def footprint(work: Path) -> None:
     with serve_in(work) as daemon:
         keeper = daemon.sh("sleep 60 & echo $PPID").strip()
         daemon.get("/filesystem//etc/passwd")
-        SECTION.value("memory after a command and a read", mib(daemon.process.pid, "VmRSS"), "MiB")
-        SECTION.value("private memory of each command's keeper", mib(keeper, "RssAnon"), "MiB")
+        SECTION.value(
+            "memory after a command and a read", memory_mib(daemon.process.pid, "VmRSS"), "MiB"
+        )
+        SECTION.value(
+            "private memory of each command's keeper", memory_mib(keeper, "RssAnon"), "MiB"
+        )
 
 
 PARTS = {it.__name__: it for it in (commands, logs, footprint)}

@@ -21,7 +21,7 @@ from api.client import (
 )
 from harness import background, eventually, free_port, is_listening, run, sh
 from harness.daemon import Daemon, ok
-from measure import Contender, Sample, command, race, sample, script, typical
+from measure import Contender, Sample, command, race, sample, script, typical, warm_memory
 from results import Section
 
 SECTION = Section("API: files and ports")
@@ -148,7 +148,12 @@ def bare_upload(source: Path, target: Path) -> None:
 
 def uploads(work: Path) -> None:
     sh(f"{INPUTS}; split -b5M big part-", work)
-    big, clear = work / "big", partial((work / "copy").unlink, missing_ok=True)
+    big = work / "big"
+
+    def clear() -> None:
+        (work / "copy").unlink(missing_ok=True)
+        warm_memory()
+
     with serve_in(work) as daemon:
         form = ("-XPUT", "-F", f"file=@{big}", f"{daemon.url}/filesystem/copy")
         jobs: dict[str, Callable[[], object]] = {

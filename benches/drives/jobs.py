@@ -12,7 +12,7 @@ from drives.clients import OURS, Client, Mount
 from drives.inputs import Tree
 from harness import run, sh
 from harness.seaweed import Cluster
-from measure import Sample, sample, script, typical
+from measure import Sample, sample, script, typical, warm_memory
 
 UNTAR, READ, REREAD, REMOVE = "untar and sync", "read on a fresh mount", "read again", "`rm -r`"
 STATUS = "`git status` on a fresh mount"
@@ -49,11 +49,6 @@ class Timings:
             os.listdir(mount[0])
             self.samples[client.name, READY].append(Sample((time.perf_counter() - start) * 1000))
             yield mount
-
-
-def warm_memory(size: int = 2 << 30) -> None:
-    """A VM's host may take back free pages, and whoever touches them next would pay for that."""
-    assert len(b"x" * size)
 
 
 def small_files(timings: Timings, client: Client, tree: Tree) -> None:

@@ -1,13 +1,14 @@
 """Diffs, and archives in files, beside rsync, GNU tar and zstd."""
 
 import json
+import shutil
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from harness import SANDKEEP, mounted, run, sandkeep, sh
 from harness.daemon import Daemon, ok
-from measure import Contender, Running, command, race, script
+from measure import Contender, Running, command, race, script, warm_memory
 from results import Section
 from snapshots.setting import CHANGES, TAR, Setting, export, floor, image, pid_of
 from workloads import DEPS, forget_cache
@@ -57,6 +58,8 @@ def files(setting: Setting, workload: str) -> None:
         clear = partial(sh, "rm -f ./*.tar", site.base)
         make = command(SANDKEEP, "export", source.root, ours)
         tar = script(f"{TAR} -cf {theirs} -C {source.upper} .")
+        size = shutil.disk_usage(source.upper).used
+        warm_memory(size)
         costs = race(
             Contender("floor", partial(floor, "export", source.upper, ours), clear),
             Contender("ours", make, clear),
@@ -90,6 +93,7 @@ def files(setting: Setting, workload: str) -> None:
         ]
         if workload in ("deps", "big"):
             contenders.append(Contender("pipe", restore_piped, fresh))
+        warm_memory(size)
         costs = race(*contenders, rounds=setting.rounds)
         setting.leftovers.close()
         peer = ("tar -x", costs["tar"])

@@ -1,14 +1,16 @@
 """Archives in MinIO, beside curl, and the checkpoints and lazy restores that use them."""
 
 import statistics
+import subprocess
 from functools import partial
 
-from harness import SANDKEEP, eventually, sandkeep, sh
+from harness import SANDKEEP, background, eventually, sandkeep, sh
 from harness.daemon import Daemon, ok
 from harness.s3 import BUCKET, S3
-from measure import Contender, Running, command, race, script
+from measure import Contender, Running, Sample, command, race, sample, script
 from results import Section
-from snapshots.setting import CHANGES, TAR, Setting, export, pid_of
+from snapshots.setting import CHANGES, TAR, Setting, export, floor, pid_of
+from workloads import DEPS
 
 TRANSFERS, CHECKPOINTS = Section("Snapshots through S3"), Section("Checkpoints")
 
@@ -60,8 +62,20 @@ def downloads(setting: Setting, store: S3, where: str) -> None:
         box = setting.leftovers.enter_context(setting.apart()).box(setting.image)
         daemons[:] = [setting.leftovers.enter_context(box.serve())]
 
+    def bare() -> Sample:
+        size = store.client.head_object(Bucket=BUCKET, Key="ours.tar")["ContentLength"]
+        step = size // 16 + 1
+        ranges = [f"-sf -r {at}-{at + step - 1} -o /dev/null {url}" for at in range(0, size, step)]
+        curl = f"curl -Z --parallel-max 8 --parallel-immediate {' --next '.join(ranges)}"
+        with background(*curl.split(), stderr=subprocess.DEVNULL) as download:
+            making = floor("restore", DEPS, "/dev/null", setting.target.root)
+            rest = sample(download.wait)
+            assert download.returncode == 0
+        return Sample(making.ms + rest.ms)
+
     first_read = "grep -m1 version /node_modules/typescript/package.json"
     costs = race(
+        Contender("floor", bare, setting.fresh_target),
         Contender("curl", extract, setting.fresh_target),
         Contender(
             "command",
@@ -84,7 +98,7 @@ def downloads(setting: Setting, store: S3, where: str) -> None:
     setting.leftovers.close()
     peer, target = ("curl, tar -x", costs["curl"]), 2 if store is setting.s3 else 4
     for how in ("command", "REST"):
-        TRANSFERS.compare(f"restore deps {where}, {how}", costs[how], *peer, target)
+        TRANSFERS.compare(f"restore deps {where}, {how}", costs[how], *peer, target, costs["floor"])
     TRANSFERS.compare(f"first command, lazy restore of deps {where}", costs["lazy"], *peer, 20)
 
 

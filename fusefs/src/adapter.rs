@@ -45,6 +45,7 @@ impl<S: Store> Adapter<S> {
         let profile = store.profile();
         Self {
             passthrough: (profile.backing_depth.is_some() && !options.no_passthrough).into(),
+            pace: pace::Pace::new(profile.backing_depth.is_some()).into(),
             store,
             profile,
             kernel: Kernel::default(),
@@ -55,7 +56,6 @@ impl<S: Store> Adapter<S> {
             backings: Mutex::default(),
             retries: Mutex::default(),
             locks: Arc::default(),
-            pace: Arc::default(),
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod listing;
 mod locks;
+mod reaper;
 mod tree;
 
 use std::ffi::{OsStr, OsString};
@@ -13,12 +14,14 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use bytes::Bytes;
+use nix::libc::{BTRFS_SUPER_MAGIC, EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC};
 use rustix::buffer::spare_capacity;
 use rustix::fs::{self, AtFlags, CWD, Gid, Mode, SeekFrom, Timespec, Timestamps, Uid};
 use rustix::io::ReadWriteFlags;
 use rustix::thread::CapabilitiesSecureBits;
 
 use self::listing::Listing;
+use self::reaper::Reaper;
 use self::tree::{Tree, beneath, reopen, stat};
 use crate::Drive;
 use crate::error::{Doing, Error};
@@ -36,6 +39,8 @@ const SMALL_FILE: u64 = 256 << 10;
 pub struct Directory {
     tree: Tree,
     locks: locks::Locks,
+    /// Only on a disk: a network filesystem would keep a name for a file that is still held.
+    reaper: Option<Reaper>,
 }
 
 pub struct File {
@@ -85,10 +90,18 @@ impl Directory {
                 .map_err(|error| cause(made, error))
                 .doing(opening)?;
         }
+        let disks = [EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC];
+        let is_on_disk = disks.contains(&fs::fstatfs(&root).doing(opening)?.f_type);
         Ok(Self {
             tree: Tree::new(root).doing(opening)?,
             locks: locks::Locks::default(),
+            reaper: is_on_disk.then(Reaper::start),
         })
+    }
+
+    /// Before anything that may need the space of removed files.
+    fn reclaim(&self) {
+        self.reaper.iter().for_each(Reaper::settle);
     }
 }
 
@@ -219,6 +232,7 @@ impl Store for Directory {
     }
 
     fn make(&self, parent: Node, name: &OsStr, new: &New) -> Result<Attr> {
+        self.reclaim();
         let directory = self.tree.directory(parent)?;
         let mode = Mode::from(u32::from(new.permissions));
         as_owner(new, || match new.kind {
@@ -232,6 +246,7 @@ impl Store for Directory {
     }
 
     fn create(&self, parent: Node, name: &OsStr, new: &New, flags: OFlags) -> Result<(Attr, File)> {
+        self.reclaim();
         let directory = self.tree.directory(parent)?;
         let flags = access(flags) | OFlags::CREATE | OFlags::EXCL;
         let fd = Arc::new(as_owner(new, || {
@@ -259,24 +274,27 @@ impl Store for Directory {
         Ok(self.tree.record(parent, name, &stat(&fd, "")?, false))
     }
 
-    fn remove(&self, parent: Node, name: &OsStr, directory: bool) -> Result<Option<OwnedFd>> {
+    fn remove(&self, parent: Node, name: &OsStr, directory: bool) -> Result<()> {
         let flags = if directory {
             AtFlags::REMOVEDIR
         } else {
             AtFlags::empty()
         };
         let holder = self.tree.directory(parent)?;
-        // Freeing a file takes as long as unlinking it, and waits for its last descriptor. The
-        // space of a large one must be free when the call returns.
-        let is_small = self
-            .tree
-            .size_at(parent, name)
-            .is_some_and(|size| size <= SMALL_FILE);
-        let last =
-            is_small.then(|| beneath(&holder, name.as_encoded_bytes(), OFlags::empty()).ok());
+        // The space of a large file must be free when the call returns, also for other mounts.
+        let is_small = |_: &_| (self.tree.size_at(parent, name)).is_some_and(|it| it <= SMALL_FILE);
+        let last = self.reaper.as_ref().filter(is_small).and_then(|reaper| {
+            Some((
+                reaper,
+                beneath(&holder, name.as_encoded_bytes(), OFlags::empty()).ok()?,
+            ))
+        });
         fs::unlinkat(holder, name, flags)?;
         self.tree.removed(parent, name);
-        Ok(last.flatten())
+        if let Some((reaper, last)) = last {
+            reaper.take(last);
+        }
+        Ok(())
     }
 
     fn rename(&self, from: (Node, &OsStr), to: (Node, &OsStr), flags: RenameFlags) -> Result<()> {
@@ -284,6 +302,7 @@ impl Store for Directory {
     }
 
     fn open(&self, node: Node, flags: OFlags) -> Result<Opened<File>> {
+        self.reclaim();
         let (found, same_attr) = self.tree.for_opening(node)?;
         let fd = Arc::new(reopen(&found, access(flags))?);
         self.tree.opened(node, &fd);
@@ -411,6 +430,7 @@ impl Store for Directory {
     }
 
     fn space(&self) -> Result<Space> {
+        self.reclaim();
         let found = fs::fstatvfs(self.tree.root())?;
         let [total, free, available] =
             [found.f_blocks, found.f_bfree, found.f_bavail].map(|blocks| blocks * found.f_frsize);

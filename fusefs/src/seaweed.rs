@@ -40,7 +40,6 @@ mod workers;
 mod xattrs;
 
 use std::ffi::{OsStr, OsString};
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -147,13 +146,12 @@ impl Store for Seaweed {
         self.client.link(&self.client.inode(node)?, parent, name)
     }
 
-    fn remove(&self, parent: Node, name: &OsStr, directory: bool) -> Result<Option<OwnedFd>> {
+    fn remove(&self, parent: Node, name: &OsStr, directory: bool) -> Result<()> {
         if directory {
-            self.client.remove_directory(parent, name)?;
+            self.client.remove_directory(parent, name)
         } else {
-            self.client.unlink(parent, name)?;
+            self.client.unlink(parent, name)
         }
-        Ok(None)
     }
 
     fn rename(&self, from: (Node, &OsStr), to: (Node, &OsStr), flags: RenameFlags) -> Result<()> {

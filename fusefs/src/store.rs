@@ -8,7 +8,7 @@
 //! `ESTALE`, upon which the kernel looks the path up again.
 
 use std::ffi::{OsStr, OsString};
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
@@ -203,8 +203,7 @@ pub trait Store: Send + Sync + 'static {
     fn link(&self, node: Node, parent: Node, name: &OsStr) -> Result<Attr> {
         Err(Errno::ROFS)
     }
-    /// A descriptor that it returns is closed after the caller has its answer.
-    fn remove(&self, parent: Node, name: &OsStr, directory: bool) -> Result<Option<OwnedFd>> {
+    fn remove(&self, parent: Node, name: &OsStr, directory: bool) -> Result<()> {
         Err(Errno::ROFS)
     }
     fn rename(&self, from: (Node, &OsStr), to: (Node, &OsStr), flags: RenameFlags) -> Result<()> {

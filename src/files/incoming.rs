@@ -65,7 +65,8 @@ impl Files {
         body: impl Stream<Item = Result<Chunk>>,
         store: impl FnOnce(&Self, Incoming) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (sender, receiver) = mpsc::channel(8);
+        // Few, so that a chunk is still in the CPU's cache when it is written.
+        let (sender, receiver) = mpsc::channel(2);
         let feed = async {
             let (mut body, mut frozen) = (pin!(body), pin!(self.gate.closed()));
             loop {

@@ -47,7 +47,7 @@ impl Files {
         self.admitted(move |files| {
             files.discard_expired();
             let upload = Upload {
-                id: uuid::Builder::from_random_bytes(crate::random::bytes())
+                id: uuid::Builder::from_random_bytes(fusefs::random())
                     .as_uuid()
                     .to_string(),
                 path,

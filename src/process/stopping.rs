@@ -16,6 +16,8 @@ use super::{Process, Supervisor};
 /// How long killed processes get to disappear. Only one stuck in the kernel needs it.
 pub const KILL_WAIT: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
+/// Commands hear first. One that saw its daemonized child end would go on to its next step.
+const HEAD_START: Duration = Duration::from_millis(100);
 
 impl Supervisor {
     /// Ends every process and every descendant, by force after `grace`. Returns the pids of the
@@ -23,10 +25,10 @@ impl Supervisor {
     pub async fn stop_all(&self, grace: Duration) -> Vec<String> {
         let live = self.live();
         let gone = |patience| timeout(patience, join_all(live.iter().map(|it| it.released())));
-        end(&live, Process::stop, Signal::TERM);
+        end(&live, Process::stop, Signal::TERM).await;
         if gone(grace).await.is_err() {
             let started = Instant::now();
-            end(&live, Process::kill, Signal::KILL);
+            end(&live, Process::kill, Signal::KILL).await;
             // Again and again, for those that forked meanwhile.
             while gone(started.elapsed().max(FIRST_PAUSE)).await.is_err() {
                 send(Signal::KILL, &descendants(&live));
@@ -46,7 +48,7 @@ impl Supervisor {
 }
 
 /// Each keeper signals its command's group, if the command still runs. The others get `signal` here.
-fn end(processes: &[Arc<Process>], how: fn(&Process), signal: Signal) {
+async fn end(processes: &[Arc<Process>], how: fn(&Process), signal: Signal) {
     let mut others = descendants(processes);
     let living: HashSet<_> = others.iter().map(|it| it.pid).collect();
     let commands = processes.iter().map(|it| it.state().current_pid);
@@ -55,6 +57,10 @@ fn end(processes: &[Arc<Process>], how: fn(&Process), signal: Signal) {
     for process in processes {
         process.order(&Order::GroupOnly);
         how(process);
+    }
+    if signal == Signal::TERM && !others.is_empty() {
+        let ends = (processes.iter()).map(|it| it.wait_for(|state| !state.is_running()));
+        timeout(HEAD_START, join_all(ends)).await.ok();
     }
     send(signal, &others);
 }

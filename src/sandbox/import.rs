@@ -67,27 +67,29 @@ impl Mark {
 
     /// Ends a restore that failed.
     pub fn give_up() -> Result<()> {
+        // On a host that is no sandbox, nothing is restored and nothing is noted.
+        if !archive::layers::is_overlay(ROOT.as_ref())? {
+            return Ok(());
+        }
+        // With no mark to replace, it matters only if the next start could restore.
+        let is_harmless = |error: &anyhow::Error| {
+            Self::get().is_none()
+                && (boot_url().is_none() || error.downcast_ref() == Some(&Errno::PERM))
+        };
         match Self::Done.set() {
-            // A root without room for any mark can only be cleared once it is open again.
-            Err(_) if Self::get().is_none() && boot_url().is_none() => Ok(()),
-            other => other,
+            Err(error) if !is_harmless(&error) => Err(error.into()),
+            _ => Ok(()),
         }
     }
 
-    fn set(self) -> Result<()> {
-        // On a host that is no sandbox, nothing is restored and nothing is noted.
-        if archive::layers::is_overlay(ROOT.as_ref())? {
-            let set = || setxattr(ROOT, RESTORE_MARK, &[self as u8], XattrFlags::empty());
-            let noted = match set() {
-                // A full tmpfs has no room for the new mark beside the old one.
-                Err(Errno::NOSPC) if removexattr(ROOT, RESTORE_MARK).is_ok() => set(),
-                // A daemon that may not set it may not restore either.
-                Err(Errno::PERM) if self == Self::Done => Ok(()),
-                other => other,
-            };
-            noted.context("cannot note the restore on the root")?;
-        }
-        Ok(())
+    fn set(self) -> anyhow::Result<()> {
+        let set = || setxattr(ROOT, RESTORE_MARK, &[self as u8], XattrFlags::empty());
+        let noted = match set() {
+            // A full tmpfs has no room for the new mark beside the old one.
+            Err(Errno::NOSPC) if removexattr(ROOT, RESTORE_MARK).is_ok() => set(),
+            other => other,
+        };
+        noted.context("cannot note the restore on the root")
     }
 }
 

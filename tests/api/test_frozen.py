@@ -59,8 +59,7 @@ def test_every_writing_call_is_refused(daemon, s3):
 def test_a_freeze_ends_uploads_and_streams_that_are_under_way(daemon, s3):
     daemon.sh("mkdir /dev/pts; mount -t devpts devpts /dev/pts; ln -s pts/ptmx /dev/ptmx")
     service = process_service(daemon)
-    # No `wait`: the daemonized child may get its signal first, and the shell would then exit with 0.
-    script = shell("setsid sleep 900 3>>log & echo up; exec sleep 900")
+    script = shell("setsid sleep 900 3>>log & echo up; wait")
     calls = [service.Start(pb.StartRequest(config=script, pty=pty)) for pty in (None, {})]
     assert all(next(call).init and next(call).stdout for call in calls)
     with half_sent(daemon, "/v1/files/sub/f", b"start") as upload:

@@ -46,6 +46,11 @@ def eventually(probe: Callable[[], T | None], seconds: float = 10) -> T:
     return value
 
 
+def memory_mib(pid: object, field: str = "VmHWM") -> float:
+    """A size from /proc/PID/status, by default the highest resident one so far."""
+    return int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
+
+
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return int(listener.getsockname()[1])

@@ -13,7 +13,7 @@ from typing import Any
 
 import httpx
 
-from harness import PATIENCE, SANDKEEP, background, eventually
+from harness import PATIENCE, SANDKEEP, background, eventually, memory_mib
 
 
 @dataclass
@@ -133,8 +133,7 @@ def launch(
 
 def peak_memory(daemon: Daemon) -> int:
     """The daemon's highest resident size so far, in bytes."""
-    status = Path(f"/proc/{daemon.process.pid}/status").read_text()
-    return int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) << 10
+    return int(memory_mib(daemon.process.pid) * 2**20)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from typing import Any
 
 import httpx
 
-from harness import SANDKEEP, background, run
+from harness import SANDKEEP, background, memory_mib, run
 from harness.daemon import Daemon
 from harness.kernel import KERNEL
 
@@ -23,11 +23,7 @@ class Mount:
     server: subprocess.Popen[Any]
 
     def peak_memory_mib(self) -> float:
-        return peak_memory_mib(self.server.pid)
-
-
-def peak_memory_mib(pid: int) -> float:
-    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+        return memory_mib(self.server.pid)
 
 
 def drive_mounts() -> list[str]:

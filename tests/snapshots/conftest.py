@@ -19,7 +19,7 @@ def faulty(s3):
 
 
 @pytest.fixture
-def work():
+def changes():
     """A script that makes a few blocks' worth of every kind of change to `image`."""
     return """
         rm -r app/old; echo two >>app/config; chmod 750 .; mkdir -p work/deep/er; cd work
@@ -30,7 +30,7 @@ def work():
 
 
 @pytest.fixture
-def source(site, image, work):
+def source(site, image, changes):
     source = site.overlay(image)
-    source.sh(work)
+    source.sh(changes)
     return source

@@ -90,6 +90,28 @@ def test_our_archives_are_laid_out_as_upstream_expects(site):
     assert manifest.items() >= expected.items()
 
 
+def test_padding_holds_nothing_of_other_files(site):
+    """Blocks are made in buffers that have held other blocks."""
+    sandbox, path = site.overlay(site.tree("touch old")), site.base / "a.tar"
+    for number in range(200):
+        (sandbox.root / str(number)).write_bytes(b"\xff" * (number * 2039))
+    sandkeep("export", sandbox.root, path)
+    with tarfile.open(path) as archive:
+        ends = [it.offset_data + it.size for it in archive]
+    content = path.read_bytes()
+    assert not any(any(content[end : end + -end % 512]) for end in ends)
+
+
+def test_new_directories_inherit_nothing_from_the_images(site):
+    image = site.tree("mkdir up; chgrp 7 up; chmod g+s up; mkdir acl; setfacl -dm u:7:rwx acl")
+    source, target, archive = site.overlay(image), site.overlay(image), site.base / "a.tar"
+    source.sh("mkdir -p new/a/b; echo x >new/a/b/file; cp -a new up; cp -a new acl")
+    source.sh("chmod -R g-s up/new; setfacl -Rb acl/new")
+    sandkeep("export", source.root, archive)
+    sandkeep("restore", archive, target.root)
+    assert_same(source.root, target.root)
+
+
 def test_nothing_is_written_outside_the_root(site, restore):
     outside = site.tree("echo safe >victim")
     image = site.tree(f"ln -s {outside} door; mkdir etc; echo ours >etc/hosts")

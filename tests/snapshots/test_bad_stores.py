@@ -66,8 +66,8 @@ def faults(faulty, request):
 
 
 @pytest.fixture
-def work(work):
-    return work + "head -c 9000000 /dev/zero >parts"
+def changes(changes):
+    return changes + "head -c 9000000 /dev/zero >parts"
 
 
 def assert_fair(fault, error):
@@ -104,10 +104,10 @@ def test_a_restore_is_right_or_fails(site, image, source, s3, faulty, faults, su
 
 @pytest.mark.parametrize("live", [False, True])
 def test_the_daemon_is_active_after_any_export_that_fails(
-    site, image, work, s3, faulty, faults, live
+    site, image, changes, s3, faulty, faults, live
 ):
     box = site.box(image)
-    box.overlay.sh(work)
+    box.overlay.sh(changes)
     with box.serve() as daemon:
         for fault in faults():
             upload = s3.through(faulty.port).multipart(key := s3.new_key(), 3)

@@ -121,12 +121,12 @@ def survives(daemon, prefix, route, **request):
 
 
 def test_a_daemon_killed_in_an_export_can_export_again_and_thaw(
-    site, image, work, s3, crashes, restored
+    site, image, changes, s3, crashes, restored
 ):
     landed = []
     for prefix in crashes(20, landed):
         box, key = site.box(image), s3.new_key()
-        box.overlay.sh(work)
+        box.overlay.sh(changes)
         expected = read_tree(box.overlay.root)
         with box.serve() as daemon:
             daemon.start("exec sleep 987", name="worker")
@@ -147,10 +147,10 @@ def test_a_daemon_killed_in_an_export_can_export_again_and_thaw(
 
 
 def test_a_daemon_killed_in_a_checkpoint_leaves_the_workload_running(
-    site, image, work, s3, crashes, restored
+    site, image, changes, s3, crashes, restored
 ):
     box, landed = site.box(image), []
-    box.overlay.sh(work)
+    box.overlay.sh(changes)
     ticks = box.overlay.root / "ticks"
     with box.serve() as daemon:
         daemon.start("while :; do echo >>/ticks; sleep 0.01; done", name="worker")
@@ -172,10 +172,10 @@ def test_a_daemon_killed_in_a_checkpoint_leaves_the_workload_running(
 
 
 def test_a_daemon_killed_in_a_restore_starts_the_workload_once_on_whole_files(
-    site, image, work, s3, crashes
+    site, image, changes, s3, crashes
 ):
     first, key, landed = site.box(image), s3.new_key(), []
-    first.overlay.sh(work)
+    first.overlay.sh(changes)
     with first.serve() as daemon:
         daemon.start("echo >>/run/starts; exec sleep 986", name="worker")
         ok(export(daemon, url=s3.put_url(key)))

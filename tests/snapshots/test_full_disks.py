@@ -14,7 +14,7 @@ FULL = "No space left"
 
 @pytest.fixture
 def limits(request):
-    """Options for a tmpfs that is too small for `work`."""
+    """Options for a tmpfs that is too small for `changes`."""
 
     def limits(count, kinds=("size", "nr_inodes")):
         chance = random.Random(request.node.name)
@@ -103,9 +103,11 @@ def test_a_root_that_is_full_can_be_exported_and_opened_again(site, image, sourc
         daemon.sh("rm /tmp/*")
 
 
-def test_a_checkpoint_that_does_not_fit_leaves_the_workload_running(site, image, work, s3, limits):
+def test_a_checkpoint_that_does_not_fit_leaves_the_workload_running(
+    site, image, changes, s3, limits
+):
     box = site.box(image)
-    box.overlay.sh(work)
+    box.overlay.sh(changes)
     run(*box.prefix, "/bin/sh", "-ec", "mkdir /run/capture; mount -t tmpfs x /run/capture")
     with box.serve("--capture-dir", "/run/capture") as daemon:
         daemon.start("while :; do echo >>/ticks; sleep 0.01; done")

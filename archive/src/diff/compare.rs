@@ -12,7 +12,7 @@ use rustix::fs::{FileType, Statx};
 use super::links::Link;
 use super::names::{Directory, Look, Name};
 use crate::layers::same_inode;
-use crate::tree::{Change, Entry, Stamp, Xattrs};
+use crate::tree::{Change, Entry, Stamp, Stamps, Xattrs};
 use crate::{Layers, dir, xattrs};
 
 pub(super) struct Found {
@@ -35,7 +35,7 @@ struct Live<'a> {
 /// Moves the working directory of its thread, so it must not be held across a call into rayon.
 pub(super) struct Comparer<'a> {
     directory: &'a Directory<'a>,
-    bare: &'a [Stamp],
+    bare: &'a Stamps,
     working_directory: RawFd,
     pub sockets: u64,
 }
@@ -43,7 +43,8 @@ pub(super) struct Comparer<'a> {
 /// The entry for the root itself.
 pub(super) fn root(layers: &Layers) -> io::Result<Entry> {
     let directory = Directory::open(layers, b"", Look::Distrust, true)?;
-    let mut comparer = Comparer::new(&directory, &[]);
+    let none = Stamps::default();
+    let mut comparer = Comparer::new(&directory, &none);
     let (live, image) = (directory.merged()?.as_fd(), layers.image.as_fd());
     let mut entry = dir::describe(
         live,
@@ -58,7 +59,7 @@ pub(super) fn root(layers: &Layers) -> io::Result<Entry> {
 }
 
 impl<'a> Comparer<'a> {
-    pub fn new(directory: &'a Directory<'a>, bare: &'a [Stamp]) -> Self {
+    pub fn new(directory: &'a Directory<'a>, bare: &'a Stamps) -> Self {
         Self {
             bare,
             directory,
@@ -272,7 +273,7 @@ impl<'a> Comparer<'a> {
     }
 
     fn live_xattrs(&mut self, dir: BorrowedFd, name: &[u8], stamp: Stamp) -> io::Result<Xattrs> {
-        if self.bare.binary_search(&stamp).is_ok() {
+        if self.bare.contains(&stamp) {
             Ok(Vec::new())
         } else {
             self.xattrs(dir, name)

@@ -47,7 +47,9 @@ impl<'a> Directory<'a> {
     ) -> io::Result<Self> {
         let by_upper = matches!(look, Look::Upper | Look::Opaque);
         Ok(Self {
-            upper: by_upper.then(|| layers.open_dir(path, true)).transpose()?,
+            upper: by_upper
+                .then(|| dir::open_dir(layers.top(true), path))
+                .transpose()?,
             image: in_image
                 .then(|| dir::open_dir(&layers.image, path))
                 .transpose()?,
@@ -63,7 +65,7 @@ impl<'a> Directory<'a> {
         if let Some(merged) = self.merged.get() {
             return Ok(merged);
         }
-        let merged = self.layers.open_dir(self.path, false)?;
+        let merged = dir::open_dir(&self.layers.root, self.path)?;
         Ok(self.merged.get_or_init(|| merged))
     }
 

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use super::Plan;
 use super::content::{self, Files};
 use crate::format::manifest::Parent;
-use crate::tree::{self, Change, Entry, Pair, Stamp, Tree};
+use crate::tree::{self, Change, Entry, Pair, Stamp, Stamps, Tree};
 use crate::writers::Watch;
 use crate::{
     Archive, Chain, Error, Excludes, Layers, Location, Manifest, Progress, Result, chain, diff,
@@ -25,6 +25,8 @@ pub struct Baseline {
     locations: Vec<String>,
     tree: Tree,
     watch: Option<Arc<Watch>>,
+    /// Of the files that had no xattrs when this was last prepared.
+    pub(super) bare: Stamps,
 }
 
 impl From<&Chain> for Baseline {
@@ -43,6 +45,7 @@ impl From<&Chain> for Baseline {
                 .collect(),
             tree: chain.tree.clone(),
             watch: None,
+            bare: Stamps::default(),
         }
     }
 }
@@ -99,9 +102,16 @@ impl Baseline {
 
     /// Does the reading while the workload still runs, so that a later scan needs only stamps.
     pub fn prepare(&mut self, layers: &Layers, excludes: &Excludes) -> Result<()> {
-        if self.watch.is_some() {
-            return Ok(());
+        if self.watch.is_none() {
+            self.start_watching(layers, excludes)?;
         }
+        let is_bare = |entry: &&Entry| entry.stored_len() > 0 && entry.rare().xattrs.is_empty();
+        let bare = self.tree.entries.iter().filter(is_bare);
+        self.bare = bare.map(|entry| entry.stamp).collect();
+        Ok(())
+    }
+
+    fn start_watching(&mut self, layers: &Layers, excludes: &Excludes) -> Result<()> {
         self.tree
             .entries
             .iter_mut()
@@ -118,18 +128,6 @@ impl Baseline {
         let started = jiff::Timestamp::now();
         self.subtract_from(diff::diff(layers, excludes)?.tree, layers, started)
             .map(drop)
-    }
-
-    /// The stamps of the files that have no xattrs, sorted.
-    pub(super) fn bare_stamps(&self) -> Vec<Stamp> {
-        let bare = self
-            .tree
-            .entries
-            .iter()
-            .filter(|entry| entry.stored_len() > 0 && entry.rare().xattrs.is_empty());
-        let mut stamps: Vec<_> = bare.map(|entry| entry.stamp).collect();
-        stamps.sort_unstable();
-        stamps
     }
 
     /// What `live`, scanned from `started` on, has that this lacks, and the reverse.
@@ -205,36 +203,32 @@ impl Baseline {
     /// Which entries of `live` are as the chain has them.
     fn compare(&self, pairs: &[Pair], live: &Tree, layers: &Layers) -> Result<Vec<bool>> {
         let mut counterparts = vec![None; live.entries.len()];
-        let mut same = vec![false; live.entries.len()];
-        let mut to_read = Vec::new();
         for (old_at, at) in pairs.iter().filter_map(|pair| pair.old.zip(pair.new)) {
-            let (at, old) = (at as usize, &self.tree.entries[old_at as usize]);
-            let new = &live.entries[at];
-            counterparts[at] = Some(old_at);
-            same[at] = old.change == new.change
+            counterparts[at as usize] = Some(old_at);
+        }
+        let is_same = |files: &mut Files, (at, new): (usize, &Entry)| {
+            let Some(old) = counterparts[at].map(|old| &self.tree.entries[old as usize]) else {
+                return Ok(false);
+            };
+            let looks_same = old.change == new.change
                 && old.same_metadata(new)
                 && old.rare().extents == new.rare().extents
                 && old.rare().link_to.map(Some)
                     == new.rare().link_to.map(|first| counterparts[first as usize]);
-            if same[at] && new.stored_len() > 0 && old.stamp != new.stamp {
-                to_read.push((at, old));
+            if !looks_same || new.stored_len() == 0 || old.stamp == new.stamp {
+                return Ok(looks_same);
             }
-        }
-        let differs = |files: &mut Files, &(at, old): &(usize, &Entry)| match files.digest(at, old)
-        {
-            Ok(digest) => (digest != old.digest).then_some(Ok(at)),
-            Err(Error::Changed(_)) => Some(Ok(at)),
-            Err(error) => Some(Err(error)),
+            match files.digest(at, old) {
+                Err(Error::Changed(_)) => Ok(false),
+                digest => Ok(digest? == old.digest),
+            }
         };
-        let different: Vec<usize> = workers::run(workers::cores(), || {
-            to_read
-                .par_iter()
-                .map_init(|| Files::new(layers, live), differs)
-                .flatten()
+        workers::run(workers::cores(), || {
+            let entries = live.entries.par_iter().enumerate();
+            entries
+                .map_init(|| Files::new(layers, live), is_same)
                 .collect()
-        })?;
-        different.into_iter().for_each(|at| same[at] = false);
-        Ok(same)
+        })
     }
 
     /// The chain with the increment of `plan` on top, once that has been stored at `location`.
@@ -249,6 +243,7 @@ impl Baseline {
         Ok(Self {
             newest: Parent { id, location },
             tree: self.tree.merge(increment)?,
+            bare: Stamps::default(),
             ..self
         })
     }

@@ -60,7 +60,7 @@ impl Blocks for Plan {
 
     fn block(&self, number: usize, block: &mut Vec<u8>) -> Result<()> {
         let window = format::block_range(number, self.body_len);
-        block.clear();
+        // What it held before is not cleared: the head, headers, data and padding cover it.
         block.resize((window.end - window.start) as usize, 0);
         copy_overlap(&self.head, 0, block, window.start);
         let entries = &self.tree.entries;
@@ -95,6 +95,8 @@ impl Blocks for Plan {
                 );
                 let piece = &block[(from - window.start) as usize..(to - window.start) as usize];
                 pieces.push((at, Digest::of(from - entry.offset, piece)));
+                block[(to - window.start) as usize..(format::padded(to) - window.start) as usize]
+                    .fill(0);
             }
         }
         if self.hashes.record(
@@ -208,9 +210,10 @@ impl<'a> Files<'a> {
         let key = (entry.parent, entry.stamp.in_upper);
         let directory = match self.directory.take() {
             Some((cached, directory)) if cached == key => directory,
-            _ => self
-                .layers
-                .open_dir(&self.tree.path(entry.parent as usize), key.1)?,
+            _ => dir::locate_dir(
+                self.layers.top(key.1),
+                &self.tree.path(entry.parent as usize),
+            )?,
         };
         dir::open_file(&self.directory.insert((key, directory)).1, &entry.name)
     }

@@ -39,8 +39,8 @@ pub(crate) fn trailer(
     digests: impl Iterator<Item = Digest>,
     checksums: &[Checksum],
 ) -> Vec<u8> {
-    let mut out = vec![0; RECORD as usize];
-    postcard::to_io(&tree.entries, &mut out).expect("entries are plain data");
+    let mut out = postcard::to_extend(&tree.entries, vec![0; RECORD as usize])
+        .expect("entries are plain data");
     digests.for_each(|digest| out.extend_from_slice(&digest.0));
     let table_len = out.len() as u64 - RECORD;
     let len = trailer_len(body_len, table_len) as usize;

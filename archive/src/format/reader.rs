@@ -100,7 +100,7 @@ impl<R: BufRead> TarReader<R> {
                 return Err(malformed());
             }
             let content = self.content()?;
-            self.check_expansion(self.position - start)?;
+            Self::check_expansion(&self.stored, self.position - start)?;
             let text = || content.split(|&byte| byte == 0).next().map(<[u8]>::to_vec);
             match kind {
                 EntryType::XHeader => overrides.read_records(&content).ok_or_else(malformed)?,
@@ -253,14 +253,13 @@ impl<R: BufRead> TarReader<R> {
         let (mut content, stored) = (Vec::new(), self.stored.clone());
         self.data(|_, piece| {
             content.extend_from_slice(piece);
-            let plain = content.len() as u64;
-            (stored.iter()).try_for_each(|stored| check_expansion(plain, stored.done.get()))
+            Self::check_expansion(&stored, content.len() as u64)
         })?;
         Ok(content)
     }
 
-    fn check_expansion(&self, plain: u64) -> Result<()> {
-        (self.stored.iter()).try_for_each(|stored| check_expansion(plain, stored.done.get()))
+    fn check_expansion(stored: &Option<Arc<Progress>>, plain: u64) -> Result<()> {
+        (stored.iter()).try_for_each(|stored| check_expansion(plain, stored.done.get()))
     }
 
     fn record(&mut self) -> Result<[u8; 512]> {

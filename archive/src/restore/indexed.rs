@@ -3,10 +3,11 @@
 
 use std::collections::{HashMap, hash_map};
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use rayon::prelude::*;
 
+use super::metadata::Prior;
 use super::target::{Directory, NewFile, Target};
 use crate::error::Context;
 use crate::path::printable;
@@ -16,9 +17,15 @@ use crate::{Archive, Error, Progress, Result, workers};
 /// Drops the entries that the target excludes.
 pub(super) fn admit(tree: &mut Tree, target: &Target) -> Result<()> {
     let mut paths = Paths::new(tree);
-    let admitted: Vec<bool> = (0..tree.entries.len())
-        .map(|at| at == 0 || target.admits(paths.of(at)))
-        .collect();
+    let mut admitted = vec![true; tree.entries.len()];
+    let mut in_doubt = vec![false; tree.entries.len()];
+    in_doubt[0] = true;
+    for (at, entry) in tree.entries.iter().enumerate().skip(1) {
+        if in_doubt[entry.parent as usize] {
+            let path = paths.of(at);
+            (admitted[at], in_doubt[at]) = (target.admits(path), target.excludes.touches(path));
+        }
+    }
     let dangles = |at: &usize| {
         admitted[*at]
             && tree.entries[*at]
@@ -51,6 +58,7 @@ pub(super) fn apply(
         tree,
         target,
         progress,
+        priors: vec![OnceLock::new(); tree.entries.len()],
         unfinished: Mutex::default(),
     };
     let threads = archives
@@ -64,7 +72,7 @@ pub(super) fn apply(
             job.write_data(archive, number, read_all)?;
         }
         let links = job.select(|entry| entry.rare().link_to.is_some());
-        job.in_parents(&links, |parent, entry| {
+        job.in_parents(&links, |parent, _, entry| {
             parent.link(
                 &entry.name,
                 &tree.path(entry.rare().link_to.unwrap_or(0) as usize),
@@ -72,7 +80,8 @@ pub(super) fn apply(
         })?;
         // Deepest first. Copying a directory up makes an overlay save its parent's time and put it
         // back, which could undo a time that another thread was setting.
-        let finish = |&at: &usize| target.finish_directory(&tree.path(at), &tree.entries[at]);
+        let finish =
+            |&at: &usize| target.finish_directory(&tree.path(at), &tree.entries[at], job.prior(at));
         job.by_depth(Entry::is_dir)
             .iter()
             .rev()
@@ -85,6 +94,8 @@ struct Job<'a> {
     tree: &'a Tree,
     target: &'a Target,
     progress: &'a Progress,
+    /// Of each directory that has been made.
+    priors: Vec<OnceLock<Prior>>,
     /// Files that span blocks, each with the bytes that it still lacks.
     unfinished: Mutex<HashMap<usize, (Arc<NewFile>, u64)>>,
 }
@@ -99,10 +110,17 @@ impl<'a> Job<'a> {
             .collect()
     }
 
+    fn prior(&self, directory: usize) -> Prior {
+        *self.priors[directory].get().unwrap_or(&Prior::Unknown)
+    }
+
     fn parent<'c>(&self, cursor: &'c mut Cursor<'a>, entry: &Entry) -> Result<&'c Directory<'a>> {
+        let parent = entry.parent as usize;
         let directory = match cursor.take() {
             Some((at, directory)) if at == entry.parent => directory,
-            _ => self.target.enter(&self.tree.path(entry.parent as usize))?,
+            _ => self
+                .target
+                .enter_knowing(&self.tree.path(parent), self.prior(parent))?,
         };
         Ok(&cursor.insert((entry.parent, directory)).1)
     }
@@ -110,7 +128,7 @@ impl<'a> Job<'a> {
     fn in_parents(
         &self,
         entries: &[usize],
-        act: impl Fn(&Directory, &Entry) -> Result<()> + Sync,
+        act: impl Fn(&Directory, usize, &Entry) -> Result<()> + Sync,
     ) -> Result<()> {
         entries
             .par_iter()
@@ -118,7 +136,7 @@ impl<'a> Job<'a> {
             .try_for_each_init(Cursor::default, |cursor, &at| {
                 let entry = &self.tree.entries[at];
                 self.progress.check()?;
-                act(self.parent(cursor, entry)?, entry)?;
+                act(self.parent(cursor, entry)?, at, entry)?;
                 match entry.change {
                     Change::Deleted => self.progress.deleted.add(1),
                     Change::Added | Change::Modified => self.progress.restored.add(1),
@@ -148,10 +166,12 @@ impl<'a> Job<'a> {
         let levels =
             self.by_depth(|entry| entry.stored_len() == 0 && entry.rare().link_to.is_none());
         levels.iter().try_for_each(|level| {
-            self.in_parents(level, |parent, entry| match entry.change {
+            self.in_parents(level, |parent, at, entry| match entry.change {
                 Change::Reverted => Ok(()),
                 Change::Deleted => parent.delete(&entry.name),
-                _ if entry.is_dir() => parent.make_directory(&entry.name, 0o700),
+                _ if entry.is_dir() => parent
+                    .make_directory(&entry.name, 0o700)
+                    .map(|prior| _ = self.priors[at].set(prior)),
                 _ => parent.make_node(&entry.name, entry),
             })
         })

@@ -18,6 +18,8 @@ use crate::xattrs::{RESTORE_MARK, escape_nested};
 pub(super) enum Prior {
     /// Owned by root, with `first_mode` and no xattrs.
     Plain,
+    /// A directory that is the same, but has mode 0700. It passes nothing on.
+    Private,
     Unknown,
 }
 
@@ -38,7 +40,7 @@ pub(super) fn first_mode(entry: &Entry) -> Mode {
     Mode::from_raw_mode(entry.mode & 0o777)
 }
 
-/// `handle` may be an `O_PATH` one.
+/// `handle` is an `O_PATH` one, except for a regular file or a directory.
 pub(super) fn apply(
     handle: impl AsFd,
     entry: &Entry,
@@ -88,10 +90,15 @@ pub(super) fn apply(
             io::Error::new(error.kind(), reason)
         })?;
     }
+    let is_open = matches!(entry.kind(), FileType::RegularFile | FileType::Directory);
     if entry.kind() != FileType::Symlink
-        && (prior == Prior::Unknown || entry.mode & 0o7000 != 0 || !xattrs.is_empty())
+        && (prior != Prior::Plain || entry.mode & 0o7000 != 0 || !xattrs.is_empty())
     {
-        fs::chmod(path(), Mode::from_raw_mode(entry.mode & 0o7777))?;
+        let mode = Mode::from_raw_mode(entry.mode & 0o7777);
+        match is_open {
+            true => fs::fchmod(handle, mode),
+            false => fs::chmod(path(), mode),
+        }?;
     }
     let times = Timestamps {
         last_access: Timespec {
@@ -103,8 +110,8 @@ pub(super) fn apply(
             tv_nsec: entry.mtime.nanos.into(),
         },
     };
-    Ok(match entry.kind() {
-        FileType::RegularFile | FileType::Directory => fs::futimens(handle, &times),
-        _ => fs::utimensat(handle, "", &times, AtFlags::EMPTY_PATH),
+    Ok(match is_open {
+        true => fs::futimens(handle, &times),
+        false => fs::utimensat(handle, "", &times, AtFlags::EMPTY_PATH),
     }?)
 }

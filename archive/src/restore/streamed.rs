@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::sync::mpsc::{SyncSender, sync_channel};
 
+use super::metadata::Prior;
 use super::target::{Directory, NewFile, Target};
 use crate::error::Context;
 use crate::format::reader::Member;
@@ -43,7 +44,7 @@ pub(super) fn apply(stream: &mut Stream, target: &Target, progress: &Progress) -
         })?;
         directories
             .iter()
-            .try_for_each(|(path, entry)| target.finish_directory(path, entry))
+            .try_for_each(|(path, entry)| target.finish_directory(path, entry, Prior::Unknown))
     })
 }
 

@@ -79,7 +79,7 @@ impl Target {
                 xattrs.retain(|(name, _)| !name.starts_with(xattrs::TRUSTED_OVERLAY));
                 dir::describe(image, b".", &dir::stat(image, b"")?, xattrs)
             };
-            self.finish_directory(b"", &describe().doing("read", &image.name)?)
+            self.finish_directory(b"", &describe().doing("read", &image.name)?, Prior::Unknown)
         })
     }
 
@@ -105,13 +105,22 @@ impl Target {
     }
 
     pub(super) fn enter(&self, path: &[u8]) -> Result<Directory<'_>> {
-        let handle = match dir::open_dir(&self.root, path) {
+        self.enter_knowing(path, Prior::Unknown)
+    }
+
+    /// `own` is what [`Directory::make_directory`] said of it.
+    pub(super) fn enter_knowing(&self, path: &[u8], own: Prior) -> Result<Directory<'_>> {
+        let opened = match own {
+            Prior::Private => dir::locate_dir(&self.root, path).map(|it| (it, Prior::Plain)),
+            _ => dir::open_dir(&self.root, path)
+                .and_then(|it| Prior::of_children(&it).map(|prior| (it, prior))),
+        };
+        let (handle, prior) = match opened {
             Err(error) if error.raw_os_error() == Some(libc::ELOOP) => {
                 return Err(Error::refuse(path, "is reached through a symlink"));
             }
             other => other.doing_at("open", path)?,
         };
-        let prior = Prior::of_children(&handle).doing_at("open", path)?;
         Ok(Directory {
             target: self,
             handle,
@@ -121,10 +130,9 @@ impl Target {
     }
 
     /// Gives a directory its metadata, once nothing more will be put in it.
-    pub(super) fn finish_directory(&self, path: &[u8], entry: &Entry) -> Result<()> {
+    pub(super) fn finish_directory(&self, path: &[u8], entry: &Entry, prior: Prior) -> Result<()> {
         let handle = dir::open_dir(&self.root, path).doing_at("open", path)?;
-        metadata::apply(&handle, entry, Prior::Unknown, self.is_upper_layer)
-            .doing_at("restore", path)
+        metadata::apply(&handle, entry, prior, self.is_upper_layer).doing_at("restore", path)
     }
 
     pub(super) fn finish_file(&self, new: &NewFile, entry: &Entry) -> io::Result<()> {
@@ -217,15 +225,16 @@ impl Directory<'_> {
     }
 
     /// Keeps a directory that is already there.
-    pub fn make_directory(&self, name: &[u8], mode: u32) -> Result<()> {
+    pub fn make_directory(&self, name: &[u8], mode: u32) -> Result<Prior> {
         let is_directory = || {
             dir::stat(&self.handle, name)
                 .is_ok_and(|status| dir::kind(&status) == FileType::Directory)
         };
         self.replace(name, || {
             match fs::mkdirat(&self.handle, name, Mode::from_raw_mode(mode)) {
-                Err(Errno::EXIST) if is_directory() => Ok(()),
-                other => other,
+                Err(Errno::EXIST) if is_directory() => Ok(Prior::Unknown),
+                Ok(()) if self.prior == Prior::Plain && mode == 0o700 => Ok(Prior::Private),
+                other => other.map(|()| Prior::Unknown),
             }
         })
     }

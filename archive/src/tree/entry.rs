@@ -90,13 +90,15 @@ impl Extent {
 }
 
 /// Proves that a live file is still the one that was scanned: no program can set a ctime.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Stamp {
     pub inode: u64,
     pub ctime_nanos: i64,
     /// Whether it was read from the upper layer, and not through the overlay.
     pub in_upper: bool,
 }
+
+pub(crate) type Stamps = foldhash::HashSet<Stamp>;
 
 static NOTHING_RARE: Rare = Rare {
     xattrs: Vec::new(),

@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use super::Adapter;
 use super::convert::{attempt, done, errno};
 use super::files::OpenFile;
+use crate::escort;
 use crate::store::{Errno, Lock, LockMode, Node, Result, Store};
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
@@ -104,7 +105,7 @@ impl<S: Store> Adapter<S> {
 
         self.locks.waiting.lock().insert(request, false);
         let (store, locks, kernel) = (self.store.clone(), Arc::clone(&self.locks), self.kernel());
-        thread::spawn(move || {
+        escort::spawn(move || {
             let started = Instant::now();
             while outcome == Err(Errno::AGAIN) && (wait || started.elapsed() < RELEASE_LAG) {
                 thread::sleep(

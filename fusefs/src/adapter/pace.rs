@@ -3,7 +3,7 @@
 //! Waking a thread on an idle core costs more than most requests do, and the kernel wakes its
 //! listeners in turn. So while requests come from one thread, one server thread watches for the
 //! next without sleeping, and the others wait here, out of the kernel's sight. They rejoin when a
-//! second caller appears, or when a request is slow.
+//! second caller appears, or when a request is slow. A caller that keeps it busy gets an [`Escort`].
 
 use std::cell::RefCell;
 use std::os::fd::OwnedFd;
@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use crate::escort::Escort;
 use crate::vigil::Vigil;
 
 /// How long to watch for the next request before sleeping.
@@ -25,6 +26,7 @@ const MEMORY: Duration = Duration::from_millis(10);
 #[derive(Default)]
 pub struct Pace {
     device: OnceLock<OwnedFd>,
+    escort: Option<Escort>,
     state: Mutex<State>,
     reserve: Condvar,
     lookout: Condvar,
@@ -74,6 +76,14 @@ fn is_within(time: Option<Instant>, span: Duration) -> bool {
 }
 
 impl Pace {
+    /// An escort pays only where the server does the work itself, and waits for no other.
+    pub fn new(is_local: bool) -> Self {
+        Self {
+            escort: is_local.then(Escort::start),
+            ..Self::default()
+        }
+    }
+
     pub fn watch(&self, device: OwnedFd) {
         self.device.get_or_init(|| device);
     }
@@ -90,7 +100,9 @@ impl Pace {
         if caller != 0 && std::mem::replace(&mut state.last_caller, caller) != caller || overlaps {
             state.last_crowd = state.last_request;
         }
-        if state.listeners == 0 && state.resting > 0 && is_within(state.last_crowd, MEMORY) {
+        if !is_within(state.last_crowd, MEMORY) {
+            self.escort.iter().for_each(|it| it.note(state.last_caller));
+        } else if state.listeners == 0 && state.resting > 0 {
             (state.listeners, state.summoned, state.resting) =
                 (1, state.summoned + 1, state.resting - 1);
             self.reserve.notify_one();
@@ -146,7 +158,7 @@ impl Drop for Serving<'_> {
         }
         state.listeners += 1;
         drop(state);
-        if !is_crowded {
+        if !is_crowded && !self.0.escort.as_ref().is_some_and(Escort::is_this_thread) {
             self.0.keep_vigil();
         }
     }

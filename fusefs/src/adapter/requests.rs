@@ -141,14 +141,12 @@ impl<S: Store> Filesystem for Adapter<S> {
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let _serving = self.pace.serve(request.pid(), false);
-        let _last = attempt!(reply, self.store.remove(parent.0, name, false));
-        reply.ok();
+        done(reply, self.store.remove(parent.0, name, false));
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let _serving = self.pace.serve(request.pid(), false);
-        let _last = attempt!(reply, self.store.remove(parent.0, name, true));
-        reply.ok();
+        done(reply, self.store.remove(parent.0, name, true));
     }
 
     fn rename(

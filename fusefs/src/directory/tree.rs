@@ -7,14 +7,14 @@
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, LazyLock, Weak};
 
 use parking_lot::{Mutex, RwLock};
 use rustix::fs::{
     self, AtFlags, Mode, ResolveFlags, Statx, StatxAttributes, StatxFlags, StatxTimestamp,
 };
+use rustix::path::DecInt;
 
-use crate::link_to;
 use crate::nodes::{Name, Nodes};
 use crate::store::{Attr, Errno, FileType, Node, OFlags, ROOT, RenameFlags, Result, time_from};
 
@@ -73,7 +73,21 @@ pub fn beneath(directory: impl AsFd, path: &[u8], flags: OFlags) -> Result<Owned
 }
 
 pub fn reopen(fd: impl AsFd, flags: OFlags) -> Result<OwnedFd> {
-    fs::open(link_to(&fd), flags | OFlags::CLOEXEC, Mode::empty())
+    // Walking to this directory is half the cost of the open.
+    static DESCRIPTORS: LazyLock<Result<OwnedFd>> = LazyLock::new(|| {
+        fs::open(
+            "/proc/self/fd",
+            OFlags::PATH | OFlags::CLOEXEC,
+            Mode::empty(),
+        )
+    });
+    let descriptors = DESCRIPTORS.as_ref().map_err(|error| *error)?;
+    fs::openat(
+        descriptors,
+        DecInt::from_fd(&fd),
+        flags | OFlags::CLOEXEC,
+        Mode::empty(),
+    )
 }
 
 fn attr(node: Node, generation: u64, stat: &Statx) -> Attr {

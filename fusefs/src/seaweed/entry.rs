@@ -51,7 +51,7 @@ impl Entry {
             crtime: time_parts(now).0,
             symlink_target: text(new.target)?.into(),
             rdev: new.device,
-            inode: u64::from_le_bytes(super::security::random()) >> 1 | 2,
+            inode: u64::from_le_bytes(crate::random()) >> 1 | 2,
             ..Attributes::default()
         };
         let mut entry = Self {

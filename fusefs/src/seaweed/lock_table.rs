@@ -95,7 +95,7 @@ pub struct Locks {
 impl Locks {
     pub fn new() -> Self {
         Self {
-            mount: u64::from_le_bytes(super::security::random()),
+            mount: u64::from_le_bytes(crate::random()),
             held: Mutex::default(),
             clock: Mutex::default(),
         }

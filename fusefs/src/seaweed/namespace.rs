@@ -12,7 +12,7 @@ use super::inode::Inode;
 use super::leases::Turn;
 use super::proto::Entry;
 use super::retry::{Attempt, Fault};
-use super::security::random;
+use crate::random;
 use crate::store::{Attr, Changes, Errno, FileType, New, Node, Result};
 
 const SETGID: u16 = 0o2000;

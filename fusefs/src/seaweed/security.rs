@@ -9,12 +9,13 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::hmac;
-use ring::rand::SystemRandom;
+
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
 
 use crate::error::{Doing, Error};
+use crate::random;
 use crate::store::time_parts;
 
 #[derive(Default)]
@@ -153,15 +154,6 @@ pub fn read_token(key: &hmac::Key, fid: &str) -> String {
     )
 }
 
-pub fn random<const N: usize>() -> [u8; N]
-where
-    [u8; N]: ring::rand::RandomlyConstructable,
-{
-    ring::rand::generate(&SystemRandom::new())
-        .expect("Linux has getrandom")
-        .expose()
-}
-
 fn cipher(key: &[u8]) -> Option<LessSafeKey> {
     UnboundKey::new(&AES_256_GCM, key)
         .ok()
@@ -171,9 +163,7 @@ fn cipher(key: &[u8]) -> Option<LessSafeKey> {
 /// A fresh key, and the blob: nonce, ciphertext and tag.
 pub fn encrypt(data: &[u8]) -> (Vec<u8>, Vec<u8>) {
     let key = random::<32>();
-    let nonce: [u8; NONCE_LEN] = random::<16>()[..NONCE_LEN]
-        .try_into()
-        .expect("sliced to length");
+    let nonce: [u8; NONCE_LEN] = random();
     let mut blob = Vec::with_capacity(NONCE_LEN + data.len() + AES_256_GCM.tag_len());
     blob.extend_from_slice(&nonce);
     blob.extend_from_slice(data);

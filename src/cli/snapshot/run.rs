@@ -103,7 +103,7 @@ impl Api {
         if self.port.is_none() || self.no_auth || self.auth_token_sha256.is_some() {
             return Ok(None);
         }
-        let token = hex::encode(crate::random::bytes::<24>());
+        let token = hex::encode(fusefs::random::<24>());
         eprintln!("API token: {token}");
         Ok(Some(token.into()))
     }

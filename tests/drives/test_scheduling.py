@@ -1,0 +1,57 @@
+"""A directory store's server joins a busy caller on its core, and frees removed files beside it."""
+
+import os
+import sys
+from contextlib import ExitStack
+
+from harness import PATIENCE, background, eventually, run, sh
+from harness.drive import drive
+
+CORES = os.sched_getaffinity(0)
+# Each turn is one request, since the kernel remembers no missing name.
+BUSY = (sys.executable, "-c", "import os\nwhile True: os.path.exists('missing')")
+
+
+def escorts(mount):
+    """The server's threads that have given up their policy, or some of their cores."""
+    threads = map(int, os.listdir(f"/proc/{mount.server.pid}/task"))
+    usual = (os.SCHED_OTHER, CORES)
+    return [it for it in threads if (os.sched_getscheduler(it), os.sched_getaffinity(it)) != usual]
+
+
+def test_an_escort_ends_with_the_callers_work(local):
+    mount = local.serve()
+    with background(*BUSY, cwd=mount.path):
+        # An emulated CPU may be too slow to count as busy.
+        eventually(lambda: escorts(mount) or len(CORES) == 1 or PATIENCE > 1)
+    eventually(lambda: not escorts(mount))
+
+
+def test_an_escort_does_not_starve_among_busy_programs(local):
+    mount = local.serve()
+    with ExitStack() as stack:
+        for core in CORES:
+            stack.enter_context(
+                background("taskset", "-c", core, "sh", "-c", "while :; do :; done")
+            )
+        run("touch", *range(500), cwd=mount.path)
+        assert len(os.listdir(mount.path)) == 500
+        eventually(lambda: not escorts(mount))
+
+
+def test_a_server_that_could_not_end_an_escort_starts_none(scratch):
+    without = ("prlimit", "--nice=0", "setpriv", "--bounding-set=-sys_nice")
+    with drive(scratch / "store", scratch / "mount", prefix=without) as mount:
+        run("touch", *range(2000), cwd=mount.path)
+        eventually(lambda: not escorts(mount))
+
+
+def test_the_space_of_removed_files_is_free_for_the_next_call(site):
+    with drive(site.ext4() / "store", site.base / "mount") as mount:
+        empty = os.statvfs(mount.path).f_ffree
+        for _ in range(10):
+            sh("mkdir d; head -c 2M /dev/zero | split -b 10K - d/", mount.path)
+            for name in os.listdir(mount.path / "d"):
+                os.unlink(mount.path / "d" / name)
+            os.rmdir(mount.path / "d")
+            assert os.statvfs(mount.path).f_ffree == empty
