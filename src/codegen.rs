@@ -10,8 +10,9 @@ use std::time::Duration;
 use grep_matcher::Matcher;
 use grep_regex::RegexMatcher;
 use provider::Provider;
-use serde::Serialize;
-use utoipa::ToSchema;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
 
 use crate::files::{self, Files, Mode, Reach, Scope};
 
@@ -56,11 +57,17 @@ pub struct Applied {
     pub updated: String,
 }
 
+#[derive(Deserialize, IntoParams, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[into_params(parameter_in = Query)]
 pub struct Ranking {
-    pub query: String,
-    pub score_threshold: Option<f64>,
-    pub token_limit: Option<u32>,
-    pub file_pattern: Option<String>,
+    query: String,
+    /// 0.5 by default.
+    score_threshold: Option<f64>,
+    /// 30,000 by default.
+    token_limit: Option<u32>,
+    /// A regular expression that a file's path must match.
+    file_pattern: Option<String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -121,7 +128,7 @@ impl Codegen {
             original,
         };
         let commit = move |scope: &Scope| {
-            let _turn = files::edit_turn();
+            let _turn = scope.edit_turn(&path);
             if read(scope, &path)? != applied.original {
                 return Err(files::Error::Unfit(format!(
                     "{} changed while the edit was being made: send it again",

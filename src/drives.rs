@@ -23,7 +23,8 @@ pub use self::request::{Mount, Options, parse_id};
 pub use self::server::READY;
 use self::server::Server;
 use crate::metrics::timed;
-use crate::user::User;
+use crate::turns::Turns;
+use crate::user::{Acting, User};
 
 pub struct Drives {
     store: Location,
@@ -31,12 +32,16 @@ pub struct Drives {
     workload_user: Option<(u32, u32)>,
     /// In the order of mounting, as one may lie inside another.
     servers: Mutex<Vec<Server>>,
-    /// Held while the mount table is being changed.
-    changing: Mutex<()>,
+    /// Of the mount points that are being changed.
+    changing: Turns,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn act_as(user: Option<&User>) -> anyhow::Result<Option<Acting>> {
+    (user.map(User::act).transpose()).context("cannot act as the workload user")
 }
 
 /// Runs to its end even if the caller goes away, so that no mount is left unrecorded.
@@ -63,7 +68,7 @@ impl Drives {
             records,
             workload_user,
             servers: servers.clone().into(),
-            changing: Mutex::default(),
+            changing: Turns::default(),
         });
         for server in servers {
             drives.watch(server);
@@ -97,12 +102,17 @@ impl Drives {
         .await
     }
 
-    /// Flushes, then detaches. Returns the path in its normal form.
-    pub async fn unmount(self: &Arc<Self>, path: &str) -> Result<String, Error> {
+    /// Flushes, then detaches. With a user, only where that user could mount. Returns the path in
+    /// its normal form.
+    pub async fn unmount(
+        self: &Arc<Self>,
+        path: &str,
+        user: Option<User>,
+    ) -> Result<String, Error> {
         let (drives, path) = (self.clone(), request::normal_path(path)?);
         timed(
             "drive_unmount",
-            to_completion(move || drives.detach(&path).map(|()| path)),
+            to_completion(move || drives.detach(&path, user.as_ref()).map(|()| path)),
         )
         .await
     }
@@ -120,12 +130,13 @@ impl Drives {
     }
 
     fn attach(self: &Arc<Self>, mount: Mount, user: Option<&User>) -> Result<Mount, Error> {
-        let _changing = lock(&self.changing);
-        let acting = user
-            .map(User::act)
-            .transpose()
-            .context("cannot act as the workload user")?;
+        let acting = act_as(user)?;
+        let changing = self.changing.take(Point::create(&mount.mount_path)?.path);
+        // Again, since something may have been mounted there meanwhile.
         let point = Point::create(&mount.mount_path)?;
+        if point.path != changing.path {
+            return Err(Error::Conflict("the mount point was moved".into()));
+        }
         let present = lock(&self.servers)
             .iter()
             .find(|server| server.is_at(&point))
@@ -162,7 +173,7 @@ impl Drives {
         Ok(())
     }
 
-    fn detach(&self, path: &str) -> Result<(), Error> {
+    fn detach(&self, path: &str, user: Option<&User>) -> Result<(), Error> {
         let find = || {
             let real = Point::open(Path::new(path)).ok();
             let is_meant = |server: &&Server| {
@@ -172,9 +183,15 @@ impl Drives {
             let found = lock(&self.servers).iter().rfind(is_meant).cloned();
             found.ok_or_else(|| Error::Invalid(format!("no drive is mounted at {path}")))
         };
-        // A store that cannot be reached must not make the mount permanent, nor hold up others.
-        let flushed = find()?.flush();
-        let _changing = lock(&self.changing);
+        let server = find()?;
+        if let Some(user) = user {
+            let covered = Point::under_mounts(&server.real_path)?;
+            let _acting = act_as(Some(user))?;
+            covered.check_rights_of(user)?;
+        }
+        // A store that cannot be reached must not make the mount permanent.
+        let flushed = server.flush();
+        let _changing = self.changing.take(server.real_path);
         let server = find()?;
         server
             .detach()
@@ -209,7 +226,7 @@ impl Drives {
     }
 
     fn replace(self: &Arc<Self>, server: &Server) -> Result<(), Error> {
-        let _changing = lock(&self.changing);
+        let _changing = self.changing.take(server.real_path.clone());
         if !lock(&self.servers).contains(server) {
             return Ok(());
         }

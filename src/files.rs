@@ -28,7 +28,7 @@ use rustix::io::Errno;
 use tokio_util::sync::CancellationToken;
 
 pub use copy::Overwrite;
-pub use edit::{edit_turn, with_line_ends_of};
+pub use edit::with_line_ends_of;
 pub use grep::Grep;
 pub use incoming::Chunk;
 pub use read::{Content, Entry, Meta, OpenFile, Opened};
@@ -41,6 +41,7 @@ pub use write::{Disposition, Mode};
 
 use crate::gate::{Frozen, Gate};
 use crate::process::Environment;
+use crate::turns::Turns;
 use crate::user::User;
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -125,6 +126,7 @@ pub struct Files {
     user: Option<User>,
     gate: Gate,
     notes: temporary::Notes,
+    edits: Turns,
     /// The mounts known to answer without waiting for a server.
     local_mounts: RwLock<HashSet<u64>>,
 }
@@ -139,8 +141,15 @@ impl Files {
         user: Option<User>,
     ) -> anyhow::Result<Arc<Self>> {
         let absolute = |path: &Path| normalize(&environment.cwd.join(path));
-        let variable =
-            |name, default| absolute(environment.get(name).as_deref().unwrap_or(default).as_ref());
+        let variable = |name, default| {
+            absolute(
+                environment
+                    .at_boot(name)
+                    .as_deref()
+                    .unwrap_or(default)
+                    .as_ref(),
+            )
+        };
         let notes = runtime_dir.join("temporary");
         let (notes, leftovers) = temporary::Notes::open(&notes).at(&notes)?;
         let files = Arc::new(Self {
@@ -152,6 +161,7 @@ impl Files {
             user,
             gate,
             notes,
+            edits: Turns::default(),
             local_mounts: RwLock::default(),
         });
         if options.root_dir.is_some() && files.gate.admit().is_ok() {

@@ -19,6 +19,7 @@ mod sandbox;
 mod state_file;
 mod sys;
 mod terminal;
+mod turns;
 mod upgrade;
 mod user;
 mod variables;

@@ -25,14 +25,24 @@ pub fn draft_of(path: &Path) -> PathBuf {
 
 /// Only its owner can read the file. It takes one writer at a time.
 pub fn store(path: &Path, value: &impl Serialize) -> anyhow::Result<()> {
-    let draft = draft_of(path);
+    prepare(path, value)?()
+}
+
+/// The part of `store` that needs space. Returns the rest.
+pub fn prepare<'a, T: Serialize>(
+    path: &'a Path,
+    value: &T,
+) -> anyhow::Result<impl FnOnce() -> anyhow::Result<()> + use<'a, T>> {
+    let (draft, failure) = (draft_of(path), move || {
+        format!("cannot write {}", path.display())
+    });
     let write = || {
         let mut options = File::options();
         options.write(true).create(true).truncate(true).mode(0o600);
         let mut file = options.custom_flags(libc::O_NOFOLLOW).open(&draft)?;
         file.write_all(&serde_json::to_vec(value)?)?;
-        file.sync_all()?;
-        anyhow::Ok(fs::rename(&draft, path)?)
+        anyhow::Ok(file.sync_all()?)
     };
-    write().with_context(|| format!("cannot write {}", path.display()))
+    write().with_context(failure)?;
+    Ok(move || fs::rename(draft, path).with_context(failure))
 }

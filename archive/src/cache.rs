@@ -159,7 +159,9 @@ impl Cache {
                 .fetching
                 .retain(|(held, block)| *held != archive || !claimed.contains(block));
             self.fetched.notify_all();
-            if fetched.is_err() && !self.is_copied(key) {
+            let is_recent =
+                || (self.state.lock().expect("no panic").recent.iter()).any(|it| it.0 == key);
+            if fetched.is_err() && !self.is_copied(key) && !is_recent() {
                 return fetched;
             }
         }
@@ -219,25 +221,27 @@ impl Cache {
             while let Some(&(number, first)) = runs.get(next.fetch_add(1, Ordering::Relaxed)) {
                 let archive = &self.archives[number];
                 let end = archive.layout.blocks().min(first + DOWNLOAD_RUN);
-                let Some(first) = (first..end).find(|&block| !self.is_copied((number, block)))
-                else {
-                    continue;
-                };
-                let fetched = archive.read_blocks(first..end, &mut buffer, |block, bytes| {
-                    let state = self.state.lock().expect("no panic");
-                    drop(self.fetched.wait_timeout_while(
-                        state,
-                        Duration::from_millis(100),
-                        |state| !state.fetching.is_empty(),
-                    ));
-                    progress
-                        .check()
-                        .and_then(|()| self.keep((number, block), bytes))
-                });
-                match fetched {
-                    // One bad block must not keep the others from being saved.
-                    Err(Error::Damaged(_)) => outcome = fetched,
-                    other => other?,
+                let missing = |from| (from..end).find(|&block| !self.is_copied((number, block)));
+                let mut from = first;
+                while let Some(first) = missing(from) {
+                    from = first;
+                    let fetched = archive.read_blocks(first..end, &mut buffer, |block, bytes| {
+                        from = block + 1;
+                        let state = self.state.lock().expect("no panic");
+                        drop(self.fetched.wait_timeout_while(
+                            state,
+                            Duration::from_millis(100),
+                            |state| !state.fetching.is_empty(),
+                        ));
+                        progress
+                            .check()
+                            .and_then(|()| self.keep((number, block), bytes))
+                    });
+                    match fetched {
+                        // One bad block must not keep the others from being saved.
+                        Err(Error::Damaged(_)) => (outcome, from) = (fetched, from + 1),
+                        other => other?,
+                    }
                 }
             }
             outcome

@@ -32,7 +32,9 @@ impl Chain {
             .next()
             .ok_or_else(|| Error::Invalid("no archive was named".into()))?;
         Ok(Self {
-            tree: trees.try_fold(base, Tree::merge)?,
+            tree: Tree::join(trees.collect())?
+                .into_iter()
+                .try_fold(base, Tree::merge)?,
             archives,
         })
     }

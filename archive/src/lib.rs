@@ -5,6 +5,7 @@
 
 mod cache;
 mod chain;
+mod descriptor;
 pub mod diff;
 mod dir;
 mod error;
@@ -26,6 +27,7 @@ mod xattrs;
 
 pub use cache::Cache;
 pub use chain::Chain;
+pub use descriptor::link_to;
 pub use dir::extents;
 pub use error::{Error, Result};
 pub use excludes::Excludes;

@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fmt;
 use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub(crate) use download::{Opened, Store, open};
@@ -56,25 +56,20 @@ impl Location {
             .collect()
     }
 
-    /// Where an archive that was once at `recorded` would be, had it moved along with this one.
-    pub(crate) fn neighbour(&self, recorded: &str) -> Option<Self> {
-        let name = std::path::Path::new(recorded).file_name()?;
+    /// Where an archive that was once at `recorded` may be: beside this one, or still there.
+    pub(crate) fn neighbours(&self, recorded: &str) -> Vec<Self> {
+        let name = Path::new(recorded).file_name().unwrap_or_default();
+        let guesses = |own: &Path| [own.with_file_name(name), recorded.into()].into_iter();
         match self {
-            Self::File(path) => {
-                let guesses = [path.with_file_name(name), recorded.into()];
-                guesses
-                    .into_iter()
-                    .find(|guess| guess.is_file())
-                    .map(Self::File)
-            }
-            Self::S3(_) if recorded.starts_with("s3://") => Self::parse(recorded.as_ref()).ok(),
-            Self::S3(_) => Self::parse(
-                std::path::Path::new(&self.to_string())
-                    .with_file_name(name)
-                    .as_os_str(),
-            )
-            .ok(),
-            Self::Pipe | Self::Url(_) => None,
+            Self::File(path) => guesses(path)
+                .filter(|it| it.is_file())
+                .map(Self::File)
+                .collect(),
+            Self::S3(_) => guesses(self.to_string().as_ref())
+                .filter_map(|guess| Self::parse(guess.as_os_str()).ok())
+                .filter(|guess| matches!(guess, Self::S3(_)))
+                .collect(),
+            Self::Pipe | Self::Url(_) => Vec::new(),
         }
     }
 
@@ -118,12 +113,15 @@ impl Destination {
     /// cannot be written, or too little room for an archive of `size`.
     pub fn check(&self, size: Option<u64>) -> Result<()> {
         match self {
+            Self::Whole(Location::Url(url), headers) => upload::check(url, headers, size),
+            Self::Whole(other, headers) if !headers.is_empty() => Err(Error::Invalid(format!(
+                "headers are sent only to a presigned URL, which {other} is not"
+            ))),
             Self::Whole(Location::File(path), _) => file::check(path),
             Self::Whole(Location::Pipe, _) if rustix::termios::isatty(std::io::stdout()) => Err(
                 Error::Invalid("standard output is a terminal: redirect it, or name a file".into()),
             ),
             Self::Whole(Location::Pipe, _) => Ok(()),
-            Self::Whole(Location::Url(url), headers) => upload::check(url, headers, size),
             Self::Whole(Location::S3(object), _) => object.check_credentials(),
             Self::Parts(parts) => parts.check(size),
         }

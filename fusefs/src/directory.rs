@@ -9,10 +9,11 @@ use std::ffi::{OsStr, OsString};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use archive::link_to;
 use bytes::Bytes;
 use nix::libc::{BTRFS_SUPER_MAGIC, EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC};
 use rustix::buffer::spare_capacity;
@@ -25,7 +26,6 @@ use self::reaper::Reaper;
 use self::tree::{Tree, beneath, reopen, stat};
 use crate::Drive;
 use crate::error::{Doing, Error};
-use crate::link_to;
 use crate::nodes::TRUST;
 use crate::store::{
     Attr, Changes, Errno, FallocateFlags, FileType, Lock, New, Node, OFlags, Opened, Profile,
@@ -131,7 +131,7 @@ fn as_owner<T>(new: &New, make: impl FnOnce() -> Result<T>) -> Result<T> {
 fn or_by_link<T>(
     fd: &OwnedFd,
     direct: Result<T>,
-    by_link: impl FnOnce(String) -> Result<T>,
+    by_link: impl FnOnce(PathBuf) -> Result<T>,
 ) -> Result<T> {
     match direct {
         Err(Errno::BADF) => by_link(link_to(fd)),
@@ -281,17 +281,13 @@ impl Store for Directory {
             AtFlags::empty()
         };
         let holder = self.tree.directory(parent)?;
-        // The space of a large file must be free when the call returns, also for other mounts.
-        let is_small = |_: &_| (self.tree.size_at(parent, name)).is_some_and(|it| it <= SMALL_FILE);
-        let last = self.reaper.as_ref().filter(is_small).and_then(|reaper| {
-            Some((
-                reaper,
-                beneath(&holder, name.as_encoded_bytes(), OFlags::empty()).ok()?,
-            ))
-        });
+        let hold = |_| beneath(&holder, name.as_encoded_bytes(), OFlags::empty()).ok();
+        let last = self.reaper.as_ref().and_then(hold);
         fs::unlinkat(holder, name, flags)?;
         self.tree.removed(parent, name);
-        if let Some((reaper, last)) = last {
+        // The space of a large file must be free when the call returns, also for other mounts.
+        let is_small = |fd: &_| stat(fd, "").is_ok_and(|it| it.stx_blocks * 512 <= SMALL_FILE);
+        if let Some((reaper, last)) = self.reaper.as_ref().zip(last.filter(is_small)) {
             reaper.take(last);
         }
         Ok(())
@@ -331,6 +327,7 @@ impl Store for Directory {
     }
 
     fn write(&self, file: &File, offset: Option<u64>, data: &[u8]) -> Result<usize> {
+        self.reclaim();
         match offset {
             Some(offset) => rustix::io::pwrite(&file.fd, data, offset),
             None => rustix::io::pwritev2(
@@ -354,6 +351,7 @@ impl Store for Directory {
     }
 
     fn allocate(&self, file: &File, offset: u64, size: u64, mode: FallocateFlags) -> Result<()> {
+        self.reclaim();
         fs::fallocate(&file.fd, mode, offset, size)
     }
 

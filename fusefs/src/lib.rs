@@ -1,7 +1,6 @@
 //! Shared drives, served over FUSE: one adapter in front of any [`Store`].
 
 mod adapter;
-mod descriptor;
 mod directory;
 mod drive;
 mod error;
@@ -18,7 +17,6 @@ mod sys;
 pub mod view;
 mod vigil;
 
-pub use descriptor::link_to;
 pub use drive::Drive;
 pub use error::Error;
 pub use kernel::Kernel;

@@ -12,7 +12,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 pub(crate) fn stored(bytes: &[u8]) -> (File, Location) {
     let mut file = File::from(memfd_create("archive", MemfdFlags::CLOEXEC).unwrap());
     file.write_all(bytes).unwrap();
-    let location = Location::File(fusefs::link_to(&file).into());
+    let location = Location::File(archive::link_to(&file));
     (file, location)
 }
 

@@ -2,7 +2,9 @@
 
 use std::num::NonZeroU16;
 use std::sync::Arc;
+use std::time::Duration;
 
+use anyhow::Context;
 use axum::Router;
 use axum::extract::State;
 use axum::extract::ws::{CloseFrame, Message, WebSocket, WebSocketUpgrade, close_code};
@@ -19,6 +21,8 @@ use crate::daemon::Daemon;
 use crate::process::{Control, TerminalSize};
 use crate::terminal::{Viewer, Wanted};
 
+/// A write that waits keeps the close from being read, and holds up an upgrade.
+const INPUT_PATIENCE: Duration = Duration::from_secs(10);
 const LARGEST_MESSAGE: usize = 1 << 20;
 
 pub fn routes() -> Router<Arc<Daemon>> {
@@ -143,7 +147,12 @@ async fn obey(control: &Control, message: &[u8]) -> anyhow::Result<()> {
     match serde_json::from_slice(message)
         .map_err(|error| anyhow::anyhow!("invalid message: {error}"))?
     {
-        Received::Input { data } => control.write(data.as_bytes()).await?,
+        Received::Input { data } => {
+            for piece in data.as_bytes().chunks(1024) {
+                let written = tokio::time::timeout(INPUT_PATIENCE, control.write(piece)).await;
+                written.context("the terminal takes no input, so the rest was dropped")??;
+            }
+        }
         Received::Resize { cols, rows } => control.resize(TerminalSize {
             cols: cols.get(),
             rows: rows.get(),

@@ -1,10 +1,11 @@
 //! A mount point, held by descriptor so that no symlink can redirect what is done to it.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use fusefs::link_to;
+use anyhow::Context;
+use archive::link_to;
 use rustix::fs::{
     Access, AtFlags, CWD, Mode, OFlags, ResolveFlags, Statx, StatxAttributes, StatxFlags,
 };
@@ -25,8 +26,29 @@ pub struct Point {
 impl Point {
     /// Asks nothing of a filesystem that is mounted there, which may be dead.
     pub fn open(path: &Path) -> io::Result<Self> {
+        Self::open_at(CWD, path)
+    }
+
+    /// The directory that the mounts at `path` cover. `path` is free of symlinks.
+    pub fn under_mounts(path: &Path) -> anyhow::Result<Self> {
+        let (parent, name) =
+            (path.parent().zip(path.file_name())).context("/ is no mount point")?;
+        let point = Self::open_at(archive::layers::isolate(parent)?, name.as_ref())?;
+        Ok(Self {
+            path: path.into(),
+            ..point
+        })
+    }
+
+    fn open_at(directory: impl AsFd, path: &Path) -> io::Result<Self> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let fd = rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS)?;
+        let fd = rustix::fs::openat2(
+            directory,
+            path,
+            flags,
+            Mode::empty(),
+            ResolveFlags::NO_MAGICLINKS,
+        )?;
         let stat = rustix::fs::statx(
             &fd,
             "",
@@ -86,7 +108,7 @@ impl Point {
             return Ok(());
         }
         Err(Error::Forbidden(format!(
-            "user {} may not mount on {}",
+            "user {} may not change what is mounted on {}",
             user.name,
             self.path.display()
         )))

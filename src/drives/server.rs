@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, anyhow};
-use fusefs::{Location, link_to};
+use anyhow::anyhow;
+use archive::link_to;
+use fusefs::Location;
 use rustix::mount::UnmountFlags;
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use super::point::Point;
 use super::process::Process;
 use super::{Error, Mount};
+use crate::state_file;
 
 /// What a server prints once it is mounted.
 pub const READY: &str = "mounted";
@@ -26,7 +28,7 @@ const PATIENCE: Duration = Duration::from_secs(70);
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Server {
     pub mount: Mount,
-    real_path: PathBuf,
+    pub real_path: PathBuf,
     /// Of its mount. Until the record names a process, of what that mount is to cover.
     device: (u32, u32),
     #[serde(flatten)]
@@ -125,11 +127,8 @@ impl Server {
     }
 
     fn record(&self) -> io::Result<()> {
-        let unfinished = self.files.with_extension("new");
-        let text = serde_json::to_vec(self)?;
-        fs::write(&unfinished, text)
-            .and_then(|()| fs::rename(&unfinished, self.files.with_extension("json")))
-            .map_err(|cause| io::Error::other(format!("{}: {cause}", unfinished.display())))
+        let stored = state_file::store(&self.files.with_extension("json"), self);
+        stored.map_err(|error| io::Error::other(format!("{error:#}")))
     }
 
     fn log(&self) -> PathBuf {
@@ -142,9 +141,7 @@ impl Server {
         for entry in fs::read_dir(records)?.collect::<io::Result<Vec<_>>>()? {
             let path = entry.path();
             if path.extension() == Some("json".as_ref()) {
-                let server = serde_json::from_slice(&fs::read(&path)?)
-                    .with_context(|| format!("cannot read {}", path.display()))?;
-                servers.extend(Self::take_over(server));
+                servers.extend(state_file::load(&path)?.and_then(Self::take_over));
             }
         }
         servers.sort_by_key(|server| server.started);
@@ -171,8 +168,9 @@ impl Server {
     }
 
     pub fn erase(&self) {
-        for extension in ["log", "new", "json"] {
-            fs::remove_file(self.files.with_extension(extension)).ok();
+        let record = self.files.with_extension("json");
+        for file in [self.log(), state_file::draft_of(&record), record] {
+            fs::remove_file(file).ok();
         }
     }
 

@@ -1,18 +1,20 @@
 //! Copying and moving. A copy is built under a temporary name, so it appears whole or not at all.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use archive::link_to;
 use rustix::fs::{
-    AtFlags, FileType, Gid, OFlags, RenameFlags, Timespec, Timestamps, Uid, chmod, chownat,
-    mkdirat, mknodat, openat, readlinkat, renameat_with, symlinkat, utimensat,
+    AtFlags, FileType, Gid, OFlags, RenameFlags, Timespec, Timestamps, Uid, XattrFlags, chmod,
+    chownat, linkat, mkdirat, mknodat, openat, readlinkat, renameat_with, setxattr, symlinkat,
+    utimensat,
 };
 use rustix::io::Errno;
 
-use super::scope::by_descriptor;
 use super::sparse::copy_content;
-use super::write::close;
+use super::write::{close, xattrs_of};
 use super::{At, Disposition, Error, Meta, Mode, Result, Scope};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -75,7 +77,7 @@ impl Scope<'_> {
     fn check_apart(&self, source: &Path, target: &Path) -> Result<()> {
         let real = |path: &Path, flags| {
             let found = self.open(path, OFlags::PATH | flags)?;
-            by_descriptor(&found).read_link().at(path)
+            link_to(&found).read_link().at(path)
         };
         let real_source = real(source, OFlags::NOFOLLOW)?;
         let nearest = target
@@ -106,7 +108,7 @@ impl Scope<'_> {
         }
     }
 
-    /// `is_move` keeps owners, times and the whole mode.
+    /// `is_move` keeps owners, times, xattrs, hard links and the whole mode.
     fn place_copy(
         &self,
         source: &Path,
@@ -126,21 +128,31 @@ impl Scope<'_> {
 
     fn copy_tree(&self, source: &Path, meta: Meta, target: &Path, is_move: bool) -> Result<()> {
         let mut pending = vec![(source.to_path_buf(), meta, target.to_path_buf())];
-        let mut directories = Vec::new();
+        let (mut directories, mut first_names) = (Vec::new(), HashMap::new());
         while let Some((source, meta, target)) = pending.pop() {
+            if is_move && !meta.is_dir() && meta.links > 1 {
+                let first = first_names.entry((meta.mount, meta.inode));
+                let first = first.or_insert_with(|| target.clone());
+                if *first != target {
+                    let (from, to) = (self.parent(first, false)?, self.parent(&target, false)?);
+                    linkat(from.0, from.1, to.0, to.1, AtFlags::empty()).at(&source)?;
+                    continue;
+                }
+            }
             self.copy_entry(&source, &meta, &target)?;
             if !meta.is_dir() {
-                self.copy_attributes(&meta, &target, is_move)?;
+                self.copy_attributes(&source, &meta, &target, is_move)?;
                 continue;
             }
             let children = self.list(&source)?.into_iter();
             pending
                 .extend(children.map(|it| (source.join(&it.name), it.meta, target.join(it.name))));
-            directories.push((meta, target));
+            directories.push((source, meta, target));
         }
         // Last, and deepest first, since a directory may be read-only.
-        let mut directories = directories.iter().rev();
-        directories.try_for_each(|(meta, target)| self.copy_attributes(meta, target, is_move))
+        (directories.iter().rev()).try_for_each(|(source, meta, target)| {
+            self.copy_attributes(source, meta, target, is_move)
+        })
     }
 
     fn copy_entry(&self, source: &Path, meta: &Meta, target: &Path) -> Result<()> {
@@ -148,7 +160,9 @@ impl Scope<'_> {
         // Errors name the source: the target's temporary name would mean nothing to the caller.
         match meta.kind {
             FileType::Directory => mkdirat(dir, name, 0o700.into()).at(source),
-            FileType::Fifo => mknodat(dir, name, meta.kind, 0o600.into(), 0).at(source),
+            FileType::Fifo | FileType::Socket => {
+                mknodat(dir, name, meta.kind, 0o600.into(), 0).at(source)
+            }
             FileType::Symlink => {
                 let link = self.open(source, OFlags::PATH | OFlags::NOFOLLOW)?;
                 symlinkat(readlinkat(link, "", []).at(source)?, dir, name.as_bytes()).at(source)
@@ -163,13 +177,27 @@ impl Scope<'_> {
         }
     }
 
-    fn copy_attributes(&self, meta: &Meta, target: &Path, is_move: bool) -> Result<()> {
+    fn copy_attributes(
+        &self,
+        source: &Path,
+        meta: &Meta,
+        target: &Path,
+        is_move: bool,
+    ) -> Result<()> {
         let copy = self.open(target, OFlags::PATH | OFlags::NOFOLLOW)?;
         let mut mode = meta.mode & 0o1777;
         if is_move {
             let (uid, gid) = (Uid::from_raw(meta.uid), Gid::from_raw(meta.gid));
             if chownat(&copy, "", Some(uid), Some(gid), AtFlags::EMPTY_PATH).is_ok() {
                 mode = meta.mode;
+            }
+            let original = self.open(source, OFlags::PATH | OFlags::NOFOLLOW)?;
+            for (name, value) in xattrs_of(&original).at(source)? {
+                match setxattr(link_to(&copy), name, &value, XattrFlags::empty()) {
+                    // Like `mv`, it does without those that the target or the user cannot have.
+                    Err(Errno::OPNOTSUPP | Errno::PERM | Errno::ACCESS) => {}
+                    set => set.at(source)?,
+                }
             }
             let nanoseconds = meta.modified.as_nanosecond();
             let time = Timespec {
@@ -184,7 +212,7 @@ impl Scope<'_> {
         }
         match meta.kind {
             FileType::Symlink => Ok(()),
-            _ => chmod(by_descriptor(&copy), mode.into()).at(target),
+            _ => chmod(link_to(&copy), mode.into()).at(target),
         }
     }
 }

@@ -1,16 +1,12 @@
 //! Replaces a text in a file.
 
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::{Error, Mode, Result, Scope};
+use archive::link_to;
+use rustix::fs::OFlags;
 
-/// Held from reading a file until writing it back. Agents send edits of one file side by side, and
-/// each must see the one before.
-pub fn edit_turn() -> MutexGuard<'static, ()> {
-    static TURN: Mutex<()> = Mutex::new(());
-    TURN.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use super::{Error, Meta, Mode, Result, Scope};
+use crate::turns::Turn;
 
 /// `text` with CRLF line ends, if `file` has no others.
 pub fn with_line_ends_of(file: &str, text: &str) -> String {
@@ -21,6 +17,18 @@ pub fn with_line_ends_of(file: &str, text: &str) -> String {
 }
 
 impl Scope<'_> {
+    /// Held from reading a file until writing it back. Agents send edits of one file side by side,
+    /// and each must see the one before.
+    pub fn edit_turn(&self, path: &Path) -> Turn<'_> {
+        let real = || {
+            let found = self.open(path, OFlags::PATH).ok()?;
+            // A file with other names, or one that was replaced just now, could be any file.
+            let real = link_to(&found).read_link().ok()?;
+            (Meta::of(&found).ok()?.links == 1).then_some(real)
+        };
+        self.files.edits.take(real().unwrap_or_else(|| "/".into()))
+    }
+
     /// Returns how many times `old` was replaced. Neither version may be larger than `limit` bytes.
     pub fn replace_text(
         &self,
@@ -35,7 +43,7 @@ impl Scope<'_> {
                 "oldString must be neither empty nor the same as newString".into(),
             ));
         }
-        let _turn = edit_turn();
+        let _turn = self.edit_turn(path);
         let text = self.source_text(path, limit)?;
         let [old, new] = [old, new].map(|it| with_line_ends_of(&text, it));
         let unfit = |why: &str| Err(Error::Unfit(format!("{}: {why}", path.display())));

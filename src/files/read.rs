@@ -9,13 +9,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
+use archive::link_to;
 use futures_util::Stream;
 use jiff::Timestamp;
 use rustix::buffer::spare_capacity;
 use rustix::fs::{AtFlags, Dir, FileType, OFlags, ResolveFlags, StatxFlags, fstatfs, statx};
 use rustix::io::Errno;
 
-use super::scope::{LISTING, by_descriptor};
+use super::scope::LISTING;
 use super::temporary::is_temporary;
 use super::{At, Error, Files, Reach, Result, Scope};
 
@@ -40,7 +41,8 @@ pub struct Meta {
     pub size: u64,
     pub modified: Timestamp,
     pub(super) links: u32,
-    mount: u64,
+    pub(super) inode: u64,
+    pub(super) mount: u64,
 }
 
 pub struct Entry {
@@ -92,6 +94,7 @@ impl Meta {
             size: stat.stx_size,
             modified: Timestamp::new(seconds, stat.stx_mtime.tv_nsec as i32).unwrap_or_default(),
             links: stat.stx_nlink,
+            inode: stat.stx_ino,
             mount: stat.stx_mnt_id,
         })
     }
@@ -184,7 +187,7 @@ impl Scope<'_> {
         }
         let reopen = || {
             require_regular(&Meta::of(&found).at(path)?, path)?;
-            rustix::fs::open(by_descriptor(&found), READING, 0.into()).at(path)
+            rustix::fs::open(link_to(&found), READING, 0.into()).at(path)
         };
         match reopen() {
             // Another host has replaced it. Only an open by name makes the kernel look again.
@@ -208,9 +211,9 @@ impl Scope<'_> {
             match Meta::named(&dir, &name) {
                 _ if is_temporary(name.as_bytes()) => {}
                 Ok(meta) => entries.push(Entry { name, meta }),
-                Err(error @ Errno::ACCESS) => return Err(error).at(path),
                 // It has gone, or it is a dead mount.
-                Err(_) => {}
+                Err(Errno::NOENT | Errno::STALE | Errno::NOTCONN | Errno::CONNABORTED) => {}
+                Err(error) => return Err(error).at(&path.join(name)),
             }
         }
         entries.sort_unstable_by(|a, b| a.name.cmp(&b.name));
@@ -243,8 +246,7 @@ fn is_own_proc_entry(file: &OwnedFd) -> bool {
             && Path::new("/proc/self/task").join(name).exists()
     };
     fstatfs(file).is_ok_and(|it| it.f_type == libc::PROC_SUPER_MAGIC)
-        && (by_descriptor(file).read_link())
-            .map_or(true, |path: PathBuf| path.iter().any(is_own_thread))
+        && (link_to(file).read_link()).map_or(true, |path: PathBuf| path.iter().any(is_own_thread))
 }
 
 impl OpenFile {

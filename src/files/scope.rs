@@ -2,9 +2,10 @@
 //! path is opened with `RESOLVE_BENEATH`, and all later steps use the descriptor and a single name.
 
 use std::ffi::OsStr;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
+use archive::link_to;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, mkdirat, openat2};
 use rustix::io::Errno;
 use tokio_util::sync::CancellationToken;
@@ -105,7 +106,7 @@ impl Scope<'_> {
             // The kernel refuses every absolute symlink, also one that stays inside. Where it
             // leads is only a hint, which goes through the same check.
             Err(Errno::XDEV) if !is_hurried => {
-                let root = std::fs::read_link(by_descriptor(root)).at(path)?;
+                let root = std::fs::read_link(link_to(root)).at(path)?;
                 let follow = !flags.contains(OFlags::NOFOLLOW);
                 beneath(resolve_links(path, follow).strip_prefix(root).ok())
             }
@@ -156,11 +157,6 @@ impl Scope<'_> {
         }
         Ok(dir)
     }
-}
-
-/// A path to exactly this open file, for the calls that take no descriptor.
-pub(super) fn by_descriptor(descriptor: impl AsFd) -> PathBuf {
-    format!("/proc/self/fd/{}", descriptor.as_fd().as_raw_fd()).into()
 }
 
 /// Where `path` leads, as far as it exists. `follow` applies to its last name.

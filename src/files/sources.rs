@@ -4,7 +4,8 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::scope::by_descriptor;
+use archive::link_to;
+
 use super::{At, Content, Error, Files, Meta, OpenFile, Opened, Reach, Result, Scope};
 
 /// Installed or generated, whatever the ignore files say.
@@ -77,7 +78,7 @@ impl Scope<'_> {
         directory: &Path,
         wanted: impl Fn(&str) -> bool,
     ) -> Result<Vec<SourceFile>> {
-        let real = |path: &Path| std::fs::read_link(by_descriptor(&self.open_dir(path)?)).at(path);
+        let real = |path: &Path| std::fs::read_link(link_to(&self.open_dir(path)?)).at(path);
         let directory = real(directory)?;
         // The walk starts above the directory, so that asking for a hidden or an ignored one by name
         // does not open it.

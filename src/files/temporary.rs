@@ -9,9 +9,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use archive::link_to;
 use rustix::fs::{AtFlags, OFlags, symlinkat, unlinkat};
 
-use super::scope::{DIRECTORY, by_descriptor};
+use super::scope::DIRECTORY;
 use super::{Files, Reach};
 
 const PREFIX: &str = ".sandkeep-tmp-";
@@ -51,7 +52,7 @@ impl Notes {
         let kind = if replaces { 'r' } else { 'n' };
         let name = OsString::from(format!("{PREFIX}{kind}{:016x}", fastrand::u64(..)));
         // A full runtime directory is no reason to refuse the write.
-        if let Ok(dir) = by_descriptor(dir).read_link() {
+        if let Ok(dir) = link_to(dir).read_link() {
             symlinkat(dir, &self.0, &name).ok();
         }
         let notes = self.clone();

@@ -9,13 +9,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use archive::link_to;
 use futures_util::Stream;
 use rustix::fs::OFlags;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 use tokio::io::unix::AsyncFd;
 
-use super::scope::{DIRECTORY, by_descriptor};
+use super::scope::DIRECTORY;
 use super::temporary::{is_replacement, is_temporary};
 use super::{At, Error, Files, Reach, Result, Scope};
 
@@ -263,7 +264,7 @@ impl Watcher {
             | WatchFlags::MOVE
             | WatchFlags::MOVE_SELF
             | WatchFlags::EXCL_UNLINK;
-        let watch = match inotify::add_watch(&self.inotify, by_descriptor(&opened), flags) {
+        let watch = match inotify::add_watch(&self.inotify, link_to(&opened), flags) {
             Err(Errno::NOSPC) => Err(Error::Unfit(format!(
                 "cannot watch {}: too many directories; see fs.inotify.max_user_watches",
                 dir.display()

@@ -9,6 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
+use archive::link_to;
 use rustix::fs::{
     Access, AtFlags, CWD, FallocateFlags, Gid, OFlags, RenameFlags, Uid, accessat, chmod,
     fallocate, fchmod, fchown, linkat, mkdirat, openat, readlinkat, renameat_with, unlinkat,
@@ -16,7 +17,7 @@ use rustix::fs::{
 use rustix::io::Errno;
 
 use super::read::require_regular;
-use super::scope::{DIRECTORY, by_descriptor};
+use super::scope::DIRECTORY;
 use super::sparse::{copy_ranges, data_ranges};
 use super::temporary::{Notes, Temporary};
 use super::{At, Meta, Result, Scope};
@@ -76,7 +77,7 @@ impl Scope<'_> {
         let made = self.open(path, DIRECTORY | OFlags::NOFOLLOW)?;
         let inherited = Meta::of(&made).at(path)?.mode & 0o2000;
         mode.map_or(Ok(()), |mode| {
-            chmod(by_descriptor(&made), (mode | inherited).into()).at(path)
+            chmod(link_to(&made), (mode | inherited).into()).at(path)
         })
     }
 
@@ -164,7 +165,7 @@ impl Draft {
         };
         // Whoever may set the mode could also make the file writable.
         if forced.is_none() || meta.uid != rustix::process::geteuid().as_raw() {
-            accessat(CWD, by_descriptor(&old), Access::WRITE_OK, AtFlags::EACCESS)?;
+            accessat(CWD, link_to(&old), Access::WRITE_OK, AtFlags::EACCESS)?;
         }
         // A rename would part the file from its other names, or change what could not be copied.
         let can_rename =
@@ -188,12 +189,11 @@ impl Draft {
         )?;
         // One inherited from the directory might grant what the old file did not.
         self.file.remove_xattr("system.posix_acl_access").ok();
-        let old = by_descriptor(old);
-        // Any write drops capabilities.
-        let names = xattr::list_deref(&old).into_iter().flatten();
-        for name in names.filter(|name| name != "security.capability") {
-            let value = xattr::get_deref(&old, &name)?.unwrap_or_default();
-            self.file.set_xattr(name, &value)?;
+        for (name, value) in xattrs_of(old)? {
+            // Any write drops capabilities.
+            if name != "security.capability" {
+                self.file.set_xattr(name, &value)?;
+            }
         }
         Ok(fchmod(&self.file, mode.unwrap_or(meta.mode).into())?)
     }
@@ -204,7 +204,7 @@ impl Draft {
             Some(named) => named,
             None => {
                 let named = self.notes.new_name(&self.dir, replaces);
-                let file = by_descriptor(&self.file);
+                let file = link_to(&self.file);
                 linkat(CWD, file, &self.dir, &named.name, AtFlags::SYMLINK_FOLLOW)?;
                 self.temporary.insert(named)
             }
@@ -223,10 +223,7 @@ impl Draft {
         static TURNS: [Mutex<()>; 64] = [const { Mutex::new(()) }; 64];
         let appends = self.disposition == Disposition::Append;
         let mut options = File::options();
-        let target = options
-            .write(true)
-            .append(appends)
-            .open(by_descriptor(old))?;
+        let target = options.write(true).append(appends).open(link_to(old))?;
         let turn = TURNS[target.metadata()?.ino() as usize % TURNS.len()].lock();
         let (old_length, length) = (target.metadata()?.len(), self.file.metadata()?.len());
         let (start, occupied) = if appends {
@@ -255,6 +252,20 @@ impl Draft {
         mode.map_or(Ok(()), |mode| fchmod(&target, mode.into()))?;
         Ok(close(target)?)
     }
+}
+
+/// Empty where they cannot be listed.
+pub(super) fn xattrs_of(file: &OwnedFd) -> io::Result<Vec<(OsString, Vec<u8>)>> {
+    let path = link_to(file);
+    let with_value = |name| {
+        let value = xattr::get_deref(&path, &name)?;
+        Ok((name, value.unwrap_or_default()))
+    };
+    xattr::list_deref(&path)
+        .into_iter()
+        .flatten()
+        .map(with_value)
+        .collect()
 }
 
 /// A network filesystem reports a failed write only here.

@@ -67,7 +67,9 @@ impl Tunnel {
                     Some(plan.start().await.context("cannot take over the tunnel")?)
             }
             (None, Ok(config)) if !config.trim().is_empty() => {
-                tunnel.configure(&config).await.context(BOOT_CONFIG)?
+                // Or the next start would take the failure for a disconnect.
+                let forget = |_: &Error| drop(std::fs::remove_file(&tunnel.saved));
+                (tunnel.configure(&config).await.inspect_err(forget)).context(BOOT_CONFIG)?
             }
             _ => {}
         }
@@ -85,7 +87,9 @@ impl Tunnel {
         let Err(error) = self.switch(&mut running, Some(plan)).await else {
             return Ok(());
         };
-        if let Err(error) = self.switch(&mut running, previous).await {
+        if running.is_none()
+            && let Err(error) = self.switch(&mut running, previous).await
+        {
             tracing::error!("cannot bring back the earlier tunnel: {error:#}");
         }
         Err(Error::Apply(error))
@@ -110,12 +114,13 @@ impl Tunnel {
         running: &mut Option<Running>,
         next: Option<Plan>,
     ) -> anyhow::Result<()> {
+        let save = state_file::prepare(&self.saved, &next)?;
         if let Some(Running { plan, device }) = running.take() {
             device.stop().await;
             Routes::connect()?.remove(&plan.config).await?;
         }
         // First, so that a crash cannot leave a device that no daemon knows for its own.
-        state_file::store(&self.saved, &next)?;
+        save()?;
         let Some(plan) = next else { return Ok(()) };
         match plan.clone().start().await {
             Ok(started) => *running = Some(started),

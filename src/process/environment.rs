@@ -74,14 +74,15 @@ impl Environment {
             .collect()
     }
 
-    /// For a variable that is not withheld.
+    /// Whatever has been reloaded since.
+    pub fn at_boot(&self, name: &str) -> Option<String> {
+        let own = self.identity.get(name).cloned();
+        (own.or_else(|| std::env::var(name).ok())).filter(|value| !value.is_empty())
+    }
+
+    /// For a variable that is neither withheld nor the user's.
     pub fn get(&self, name: &str) -> Option<String> {
-        let value = self
-            .identity
-            .get(name)
-            .cloned()
-            .or_else(|| variables::get(name));
-        value.filter(|value| !value.is_empty())
+        variables::get(name).filter(|value| !value.is_empty())
     }
 
     pub fn shell(&self) -> String {

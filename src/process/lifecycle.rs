@@ -138,7 +138,7 @@ impl Supervisor {
                     _ => link
                         .take()
                         .into_iter()
-                        .for_each(|it| self.mourn(it, &mut state)),
+                        .for_each(|it| self.mourn(it, process, &mut state)),
                 }
             }
             // All is put in order before the waiters wake: one may start the same name at once.
@@ -159,11 +159,14 @@ impl Supervisor {
     }
 
     /// A keeper was killed. Its process could neither be heard nor stopped, so it goes too.
-    fn mourn(&self, link: Link, state: &mut State) {
+    fn mourn(&self, link: Link, process: &Process, state: &mut State) {
         tracing::warn!("the keeper of process {} died", state.pid);
         let group = Pid::from_raw(state.current_pid).filter(|_| state.is_running());
         group.map(|group| kill_process_group(group, Signal::KILL));
         std::fs::remove_file(self.dir.join(keeper::socket_name(link.orders.keeper_pid))).ok();
+        if process.spec.keep_alive && state.is_running() {
+            scale::release();
+        }
         link.dismiss();
         state.abandon();
     }

@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -64,8 +64,7 @@ impl Link {
 
     /// Connects to the keeper whose socket in `dir` is called `name`.
     pub async fn connect(dir: &std::fs::File, name: &str) -> io::Result<Self> {
-        let socket =
-            UnixStream::connect(format!("/proc/self/fd/{}/{name}", dir.as_raw_fd())).await?;
+        let socket = UnixStream::connect(archive::link_to(dir).join(name)).await?;
         let pid = socket.peer_cred()?.pid().filter(|pid| *pid > 0);
         let pid = pid.ok_or_else(|| io::Error::other("it is in another PID namespace"))?;
         Ok(Self::new(socket, pid))

@@ -16,6 +16,9 @@ impl Supervisor {
         ports: &[u16],
         patience: Duration,
     ) -> Result<()> {
+        if ports.is_empty() {
+            return Ok(());
+        }
         let started = Instant::now();
         loop {
             let listeners = self.listeners(process, ports).await;

@@ -72,7 +72,10 @@ impl Supervisor {
         if table.listed.len() <= MAX_FINISHED + table.live.len() {
             return;
         }
-        let oldest = (table.listed.keys().copied()).find(|id| !table.live.contains_key(id));
+        let done = (table.listed.values()).filter(|it| !table.live.contains_key(&it.id));
+        let oldest = done
+            .min_by_key(|it| it.state().completed_at)
+            .map(|it| it.id);
         let forgotten = oldest.and_then(|id| table.listed.remove(&id));
         drop(table);
         if let Some(process) = forgotten {

@@ -20,8 +20,13 @@ impl Awake {
 
 impl Drop for Awake {
     fn drop(&mut self) {
-        send("-");
+        release();
     }
+}
+
+/// Also for a holder that was killed.
+pub fn release() {
+    send("-");
 }
 
 pub fn reset(holders: usize) {

@@ -53,7 +53,8 @@ async fn end(processes: &[Arc<Process>], how: fn(&Process), signal: Signal) {
     let living: HashSet<_> = others.iter().map(|it| it.pid).collect();
     let commands = processes.iter().map(|it| it.state().current_pid);
     let groups: HashSet<_> = commands.filter(|pid| living.contains(pid)).collect();
-    others.retain(|it| !groups.contains(&it.group));
+    let is_outside = |it: &Descendant| !groups.contains(&it.group);
+    others.retain(is_outside);
     for process in processes {
         process.order(&Order::GroupOnly);
         how(process);
@@ -61,6 +62,8 @@ async fn end(processes: &[Arc<Process>], how: fn(&Process), signal: Signal) {
     if signal == Signal::TERM && !others.is_empty() {
         let ends = (processes.iter()).map(|it| it.wait_for(|state| !state.is_running()));
         timeout(HEAD_START, join_all(ends)).await.ok();
+        others = descendants(processes);
+        others.retain(is_outside);
     }
     send(signal, &others);
 }

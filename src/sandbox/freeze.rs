@@ -67,8 +67,11 @@ impl Sandbox {
     /// Makes the root writable again, if a freeze made it read-only.
     pub(super) fn thaw(&self) -> Result<()> {
         if super::lock(&self.record).remounted {
-            let thawed = set_filesystem("rw").and_then(|()| set_mount(MountFlags::empty()));
-            thawed.context("cannot make the root writable again")?;
+            // The freeze needed only one of the two, so the other may well be refused.
+            let thawed = set_filesystem("rw").and(set_mount(MountFlags::empty()));
+            if is_read_only() {
+                thawed.context("cannot make the root writable again")?;
+            }
             self.update(|record| (record.remounted, record.status.read_only_root) = (false, false));
         }
         Ok(())

@@ -25,6 +25,8 @@ pub struct Host(PathBuf);
 pub enum Event {
     /// The daemon has mounted and started what was handed over.
     Ready,
+    /// Before `Ready`: it could not.
+    Failed,
     /// The command, or the daemon alone, has had the sandbox to itself.
     Started,
     /// The command did not end by itself: an export or a restore stopped it.

@@ -151,10 +151,12 @@ impl Sandbox {
                 let _busy = busy;
                 let outcome = sandbox.relaunch().await;
                 sandbox.end_restore(outcome.as_ref().err().map(ToString::to_string));
-                sandbox
-                    .host
-                    .iter()
-                    .for_each(|host| host.announce(Event::Ready));
+                if let Some(host) = &sandbox.host {
+                    if outcome.is_err() {
+                        host.announce(Event::Failed);
+                    }
+                    host.announce(Event::Ready);
+                }
             });
             return Ok(());
         }

@@ -26,9 +26,9 @@ use std::time::Duration;
 use anyhow::Context;
 use archive::export::Extras;
 use archive::layers::{isolate, new_mount};
+use archive::link_to;
 use archive::{Excludes, Layers};
 pub use assemble::Recipe;
-use fusefs::link_to;
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::Signal;
 use rustix::termios::{tcgetpgrp, tcsetpgrp};
@@ -79,7 +79,7 @@ fn link_for_others(fd: impl AsFd) -> std::io::Result<PathBuf> {
 /// The sandbox's `/run`, with what it needs to know of the host.
 fn make_run(image: &archive::layers::Image) -> anyhow::Result<(OwnedFd, Host)> {
     let run = new_mount("tmpfs", &[("mode", "755".as_ref())])?;
-    let host = Host::create(link_to(&run).as_ref(), image)?;
+    let host = Host::create(&link_to(&run), image)?;
     for name in NETWORK_FILES {
         if let Ok(content) = std::fs::read(Path::new("/etc").join(name)) {
             std::fs::write(host.path(name), content)?;

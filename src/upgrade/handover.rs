@@ -2,7 +2,7 @@
 //!
 //! The two may be of any releases, so fields are only ever added, and have defaults.
 
-use std::os::fd::AsRawFd;
+use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
@@ -44,8 +44,8 @@ impl Handover {
     }
 
     /// Runs `program` with this process's arguments.
-    pub(super) fn command(&self, program: &impl AsRawFd) -> anyhow::Result<Command> {
-        let mut command = Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()));
+    pub(super) fn command(&self, program: &impl AsFd) -> anyhow::Result<Command> {
+        let mut command = Command::new(archive::link_to(program));
         let mut arguments = std::env::args_os();
         command
             .arg0(arguments.next().unwrap_or_default())
@@ -58,7 +58,7 @@ impl Handover {
     }
 
     /// Becomes `program`. Returns only if that fails.
-    pub fn execute(self, program: &impl AsRawFd) -> anyhow::Error {
+    pub fn execute(self, program: &impl AsFd) -> anyhow::Error {
         let error = self
             .command(program)
             .map_or_else(|error| error, |mut it| it.exec().into());

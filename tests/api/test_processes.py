@@ -181,6 +181,9 @@ def test_only_the_newest_finished_processes_are_kept(scratch):
         names = [process["name"] for process in daemon.get("/process")]
         assert names == [running["name"]] + [f"p{number}" for number in range(20, 1020)]
         assert len(list(scratch.glob("state/processes/*.stdout"))) == 1000
+        ok(daemon.http.delete(f"/process/{running['pid']}/kill"))
+        eventually(lambda: len(daemon.get("/process")) == 1000)
+        assert daemon.get(f"/process/{running['pid']}")["status"] == "killed"
 
 
 def test_timeout_bounds_only_the_wait(daemon):
@@ -198,6 +201,8 @@ def test_keep_alive_holds_the_sandbox_and_kills_at_the_timeout(scratch):
         refused(reply, 422, "timed out")
         assert daemon.get("/process/k/wait")["status"] == "killed"
         assert (scratch / "scale").read_text() == "=0+-"
+        daemon.run("sleep 0.1; kill -9 $PPID; sleep 900", keepAlive=True)
+        assert (scratch / "scale").read_text() == "=0+-+-"
     with serve(env={"BL_DISABLE_KEEPALIVE": "true"}) as daemon:
         refused(daemon.http.post("/process", json=request), 400, "keepAlive is disabled")
 

@@ -1,6 +1,7 @@
 """sandboxd's REST routes."""
 
 import os
+import stat
 from concurrent.futures import ThreadPoolExecutor
 
 from harness import background, eventually, mounted, sh
@@ -117,6 +118,16 @@ def test_move_and_copy(daemon, work):
     refused(daemon.http.post(f"{FILES}new"), 405, ":move")
 
 
+def test_a_move_to_another_mount_keeps_links_xattrs_and_sockets(daemon, work):
+    sh("mkdir d; echo 1 >d/f; ln d/f d/g; setfacl -m u:7:r d/f; setfattr -n trusted.a -v b d", work)
+    os.mknod(work / "d/socket", stat.S_IFSOCK | 0o600)
+    describe = "stat -c '%n %F %h %a' *; getfattr -dm- . *"
+    before = sh(describe, work / "d")
+    with mounted(work / "other", "-t", "tmpfs", "other"):
+        ok(daemon.http.post(f"{FILES}d:move", params={"destination": "other/d"}))
+        assert sh(describe, work / "other/d") == before
+
+
 def test_nothing_outside_the_root_can_be_reached(daemon, work, scratch):
     sh(
         f"""mkdir outside; echo secret >outside/f; cd work; echo ok >ok
@@ -189,3 +200,12 @@ def test_health_and_metadata():
     with serve("--metadata-env-prefix", "BOX_", env=env) as daemon:
         assert daemon.get("/v1/metadata") == {"env": {"BOX_ID": "7"}}
         assert daemon.get("/v1/health")["uptime_seconds"] < 60
+
+
+def test_a_move_that_cannot_look_at_a_file_deletes_nothing(flags, work):
+    sh("mkdir d; touch d/sound d/flaky", work)
+    fault = ("strace", "-fqq", "-o/dev/null", "-Pflaky", "-einject=statx:error=EIO")
+    with mounted(work / "other", "-t", "tmpfs", "other"), serve(*flags, prefix=fault) as daemon:
+        reply = daemon.http.post(f"{FILES}d:move", params={"destination": "other/d"})
+        refused(reply, 500, "flaky: input/output error")
+        assert sh("ls -A d other", work).split() == ["d:", "flaky", "sound", "other:"]

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
@@ -92,6 +93,12 @@ def test_a_tokenless_caller_mounts_only_where_its_user_may_write(local):
             refused(attach(daemon, local.scratch / path), 403)
         assert os.listdir(local.scratch / "roots") == []
         ok(attach(daemon, local.scratch / "sticky/mine"))
+        ok(attach(daemon, home / "lent"))
+        ok(daemon.http.delete(f"/drives/mount{local.scratch}/sticky/mine"))
+        with mounted(local.scratch / "beneath", "--bind", home) as beneath:
+            os.chown(beneath / "lent", 0, 0)
+        refused(daemon.http.delete(f"/drives/mount{home}/lent"), 403)
+        assert drive_mounts() == [str(home / "lent")]
 
 
 def serves(path):
@@ -127,3 +134,17 @@ def test_mounts_outlive_the_daemon_and_the_next_one_takes_over(local):
         assert daemon.get("/drives/mount") == mounts
         ok(daemon.http.delete(f"/drives/mount{alive}"))
         assert drive_mounts() == [str(killed)]
+
+
+def test_a_mount_that_hangs_holds_up_no_other(local):
+    with local.daemon() as daemon, ThreadPoolExecutor(1) as pool:
+        ok(attach(daemon, local.scratch / "first", drivePath=local.subpath))
+        os.kill(server_of(local.subpath), signal.SIGSTOP)
+        try:
+            stuck = pool.submit(attach, daemon, local.scratch / "first/inner", drivePath="/inner")
+            assert not wait([stuck], 0.5).done
+            ok(attach(daemon, local.scratch / "second", drivePath="/second"))
+            assert not stuck.done()
+        finally:
+            os.kill(server_of(local.subpath), signal.SIGCONT)
+        ok(stuck.result(60))

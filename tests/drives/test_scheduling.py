@@ -2,7 +2,7 @@
 
 import os
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from harness import PATIENCE, background, eventually, run, sh
 from harness.drive import drive
@@ -12,19 +12,23 @@ CORES = os.sched_getaffinity(0)
 BUSY = (sys.executable, "-c", "import os\nwhile True: os.path.exists('missing')")
 
 
-def escorts(mount):
-    """The server's threads that have given up their policy, or some of their cores."""
-    threads = map(int, os.listdir(f"/proc/{mount.server.pid}/task"))
-    usual = (os.SCHED_OTHER, CORES)
-    return [it for it in threads if (os.sched_getscheduler(it), os.sched_getaffinity(it)) != usual]
+def unusual_threads(mount):
+    """The policy and number of cores of each that has given up either."""
+    found = []
+    for thread in map(int, os.listdir(f"/proc/{mount.server.pid}/task")):
+        with suppress(ProcessLookupError):
+            found.append((os.sched_getscheduler(thread), len(os.sched_getaffinity(thread))))
+    return [it for it in found if it != (os.SCHED_OTHER, len(CORES))]
 
 
 def test_an_escort_ends_with_the_callers_work(local):
     mount = local.serve()
     with background(*BUSY, cwd=mount.path):
         # An emulated CPU may be too slow to count as busy.
-        eventually(lambda: escorts(mount) or len(CORES) == 1 or PATIENCE > 1)
-    eventually(lambda: not escorts(mount))
+        eventually(
+            lambda: (os.SCHED_IDLE, 1) in unusual_threads(mount) or len(CORES) == 1 or PATIENCE > 1
+        )
+    eventually(lambda: not unusual_threads(mount))
 
 
 def test_an_escort_does_not_starve_among_busy_programs(local):
@@ -36,14 +40,14 @@ def test_an_escort_does_not_starve_among_busy_programs(local):
             )
         run("touch", *range(500), cwd=mount.path)
         assert len(os.listdir(mount.path)) == 500
-        eventually(lambda: not escorts(mount))
+        eventually(lambda: not unusual_threads(mount))
 
 
 def test_a_server_that_could_not_end_an_escort_starts_none(scratch):
     without = ("prlimit", "--nice=0", "setpriv", "--bounding-set=-sys_nice")
     with drive(scratch / "store", scratch / "mount", prefix=without) as mount:
         run("touch", *range(2000), cwd=mount.path)
-        eventually(lambda: not escorts(mount))
+        eventually(lambda: not unusual_threads(mount))
 
 
 def test_the_space_of_removed_files_is_free_for_the_next_call(site):

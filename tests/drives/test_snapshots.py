@@ -10,7 +10,7 @@ from io import BytesIO
 
 import pytest
 
-from harness import eventually, run
+from harness import eventually, run, sandkeep
 from harness.daemon import ok
 from harness.drive import server_of
 from harness.overlay import pack
@@ -135,3 +135,15 @@ def test_export_and_unmount_finish_while_files_vanish_under_a_slow_reader(remote
         shutil.rmtree(root / "d")
         call("DELETE", "/drives/mount/a")
         assert json.loads(call("POST", "/archive/export", url=s3.put_url(s3.new_key())))["uploaded"]
+
+
+def test_a_command_does_not_start_without_the_archives_drives(site, image):
+    archive = site.base / "a.tar"
+    with site.run(image, "--save", archive) as first:
+        attach(first.daemon)
+    (site.base / "broken").mkdir()
+    (site.base / "broken/data").touch()
+    flags = ("--image", image, "--from", archive, "--store", site.base / "broken")
+    for api in ((), ("--port", 0)):
+        done = sandkeep("run", *flags, *api, "--", "echo", "started", check=False)
+        assert (done.returncode, done.stdout) == (1, "") and "drives" in done.stderr

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from harness import SANDKEEP, background, eventually, run, sh
+from harness import SANDKEEP, background, eventually, mounted, run, sh
 from harness.daemon import ok, refused, serve
 
 LIBC = ctypes.CDLL(None)
@@ -191,3 +191,21 @@ def test_the_tunnel_of_the_boot_survives_a_crash_and_leaks_nothing(network, scra
 def test_a_sandbox_that_shares_its_hosts_network_gets_no_tunnel(site, network):
     with site.run(site.tree(busybox=True)) as sandbox:
         refused(configure(sandbox.daemon, network.config), 500, "shares its host's network")
+
+
+def test_a_boot_tunnel_that_failed_is_tried_again_at_the_next_start(network):
+    env = os.environ | {"BL_NETWORKING_CONFIG": encode(network.config)}
+    unable = (*network.sandbox, "setpriv", "--bounding-set=-net_admin", SANDKEEP)
+    for _ in range(2):
+        flags = ("--port", 0, "--runtime-dir", network.state)
+        failed = run(*unable, *flags, env=env, check=False, timeout=20)
+        assert failed.returncode == 1 and "CAP_NET_ADMIN" in failed.stderr
+
+
+def test_a_full_runtime_directory_leaves_the_tunnel(network):
+    with mounted(network.state, "-t", "tmpfs", "-o", "size=4m,mode=700", "state"):
+        with network.serve(BL_NETWORKING_CONFIG=encode(network.config)) as daemon:
+            run("dd", "if=/dev/zero", f"of={network.state}/filler", check=False)
+            refused(configure(daemon, network.config | {"mtu": 1300}), 500, "No space")
+            assert eventually(network.seen_as, 20) == INSIDE
+            (network.state / "filler").unlink()

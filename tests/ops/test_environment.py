@@ -83,3 +83,13 @@ def test_a_bad_boot_file_stops_the_start(flags, scratch, content, cause):
     env = os.environ | {"BL_ENV_VAR_PATH": str(scratch / "env")}
     done = sandkeep("serve", "--port", 0, *flags, env=env, check=False, timeout=10)
     assert done.returncode == 1 and "BL_ENV_VAR_PATH" in done.stderr and cause in done.stderr
+
+
+def test_a_reload_does_not_move_relative_paths_at_the_next_start(flags, metadata, work):
+    (work / "file").write_text("here")
+    env = {"BL_METADATA_PATH": metadata, "WORKDIR": work}
+    with serve(*flags, env=env) as daemon:
+        ok(reload(daemon, metadata, WORKDIR="/elsewhere"))
+        daemon.crash()
+    with serve(*flags, env=env) as daemon:
+        assert daemon.get("/filesystem/file")["content"] == "here"

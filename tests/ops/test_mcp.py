@@ -89,6 +89,9 @@ def test_processes(tools):
     tools.call("processStop", identifier="other")
     eventually(lambda: tools.call("processGet", identifier="other")["status"] == "stopped")
     assert "before it opened" in tools.error("processExecute", command="false", waitForPorts=[81])
+    launcher = {"command": "setsid sleep 60 &", "waitForPorts": [81], "timeout": 1}
+    assert "waiting for port 81" in tools.error("processExecute", **launcher)
+    assert tools.call("processExecute", **launcher | {"command": "sleep 60"})["pollRequired"]
 
 
 def test_files(tools, work):

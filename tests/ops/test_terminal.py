@@ -112,3 +112,12 @@ def test_a_freeze_ends_terminals_and_admits_none(site, image, s3):
         assert box.daemon.get("/archive/status")["readOnlyRoot"]
         with terminal(box.daemon) as tty:
             assert "sandbox is quiesced" in tty.receive()["data"]
+
+
+def test_input_that_is_never_read_is_dropped_with_an_error(daemon):
+    with terminal(daemon) as tty:
+        tty.enter("stty raw -echo; echo $((1+1))deaf; exec sleep 900", "2deaf")
+        tty.send(type="input", data="x" * 200_000)
+        while (message := tty.receive())["type"] == "output":
+            pass
+        assert "takes no input" in message["data"]

@@ -40,6 +40,16 @@ def footer(body, table):
     return bytes(1024) + b"sandkeep.idx" + struct.pack("<IQQ", 1, body, table) + bytes(32 + 1024)
 
 
+def sparse_index():
+    """Its header ends where a block does, and its map of holes lies in the next."""
+    index = tarfile.TarInfo(".blaxel-archive/index")
+    index.size = 2
+    index.pax_headers = {"GNU.sparse.major": "1", "GNU.sparse.realsize": "0"}
+    headers = index.tobuf(tarfile.PAX_FORMAT)
+    filler = member("filler", bytes(MIB - len(SOUND) - 512 - len(headers)))
+    return SOUND + filler + headers + b"0\n" + bytes(2046)
+
+
 def zstd(content):
     return run("zstd", "-c", input=content, text=False).stdout
 
@@ -60,6 +70,7 @@ ARCHIVES = {
     "an index member of 1000 MiB": lambda: (
         zstd(SOUND + header(".blaxel-archive/index", 1000 * MIB)) + BOMB
     ),
+    "an index with holes": sparse_index,
     "a body of 2^63": lambda: footer(1 << 63, 0),
     "a body of 2^64": lambda: footer((1 << 64) - 1, 0),
     "a table of 900 MiB": lambda: footer(512, 900 * MIB),

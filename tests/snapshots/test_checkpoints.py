@@ -117,6 +117,12 @@ def test_parents_are_found_in_the_bucket(site, s3):
         parent = ("--parent", names[number - 1]) if number else ()
         sandkeep("export", source.root, name, *parent, env=s3.env)
         assert listed(name, env=s3.env) == {str(number): "file"}
+    for name in names:
+        key = name.rpartition("/")[2]
+        s3.write(f"moved/{key}", s3.read(key))
+        s3.client.delete_object(Bucket=BUCKET, Key=key)
+    sandkeep("export", source.root, name, "--parent", f"s3://{BUCKET}/moved/{key}", env=s3.env)
+    assert listed(name, env=s3.env) == {}
 
 
 def test_the_daemon_extends_a_chain_that_it_has_restored(site, image, s3):
@@ -132,6 +138,10 @@ def test_the_daemon_extends_a_chain_that_it_has_restored(site, image, s3):
         daemon.sh("touch /two")
         ok(daemon.http.post("/archive/export", json=request))
         assert listed(s3.get_url(key)) == {"two": "file"}
+        # The same archive under a name that the daemon has not seen.
+        s3.write(copy := s3.new_key(), s3.read(key))
+        request = {"url": s3.put_url(copy), "parent": s3.get_url(copy)}
+        refused(daemon.http.post("/archive/export", json=request), 400, "would replace")
 
 
 @pytest.mark.parametrize("stays_mapped", [False, True])

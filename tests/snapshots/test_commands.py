@@ -12,6 +12,7 @@ import pytest
 
 from harness import SANDKEEP, background, eventually, free_port, is_listening, run, sandkeep, sh
 from harness.overlay import pack
+from harness.s3 import BUCKET
 from harness.trees import assert_same, read_tree
 
 
@@ -221,6 +222,7 @@ def test_errors_say_what_to_do(site):
     assert "is a directory" in failure("export", sandbox.root, site.base)
     assert "No such file" in failure("restore", archive, sandbox.root)
     assert "s3://BUCKET/KEY" in failure("export", sandbox.root, "s3://bucket")
+    assert "only to a presigned" in failure("export", sandbox.root, archive, "--header", "a: b")
     assert "secret" not in failure("export", sandbox.root, "ftp://127.0.0.1/a?secret")
 
     sandbox.sh("head -c 3M /dev/urandom >large")
@@ -257,3 +259,16 @@ def test_a_restored_sandbox_can_be_saved_before_anything_has_looked_at_it(site, 
 
 def test_run_takes_a_command_without_the_two_dashes(image):
     assert sandkeep("run", "--image", image, "echo", "-n", "--save", "a").stdout == "--save a"
+
+
+def test_a_signal_still_saves_after_a_host_name_was_resolved(site, image, s3):
+    env = s3.env | {"AWS_ENDPOINT_URL": f"http://localhost:{s3.port}"}
+    parent, archive = f"s3://{BUCKET}/{s3.new_key()}", site.base / "a.tar"
+    inside(image, "touch /one", "--save", parent, env=env)
+    flags = ("--image", image, "--parent", parent, "--save", archive)
+    argv = (SANDKEEP, "run", *flags, "sh", "-c", "touch /two; echo up; exec sleep 60")
+    with background(*argv, env=env, stdout=subprocess.PIPE) as running:
+        assert running.stdout.readline() == b"up\n"
+        running.terminate()
+        assert running.wait(30) == 128 + signal.SIGTERM
+    assert "two" in run("tar", "-tf", archive).stdout.split()

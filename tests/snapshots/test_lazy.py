@@ -152,3 +152,13 @@ def test_a_failing_store_never_gives_wrong_bytes(site, image, s3, faulty, source
         assert ("expired" if fault == "expired" else "checksum") in error
         reply = sandbox.daemon.http.post("/archive/export", json={"url": s3.put_url(s3.new_key())})
         assert reply.status_code == 500 and "Input/output" in reply.text
+
+
+def test_the_download_saves_all_but_a_damaged_block(site, image, s3, source):
+    sandkeep("export", source.root, s3.put_url(key := s3.new_key()))
+    content = bytearray(s3.read(key))
+    content[5 << 20] ^= 1
+    s3.write(key, bytes(content))
+    with site.run(image, "--lazy", "--from", s3.get_url(key)) as sandbox:
+        assert "checksum" in eventually(lambda: restore_status(sandbox).get("error"), 30)
+        assert restore_status(sandbox)["downloaded"] == len(content) - (1 << 20)

@@ -23,6 +23,8 @@ pub struct Baseline {
     manifest: Manifest,
     /// Where each archive of the chain is.
     locations: Vec<String>,
+    /// The other names under which some of them were last given.
+    aliases: Vec<String>,
     tree: Tree,
     watch: Option<Arc<Watch>>,
     /// Of the files that had no xattrs when this was last prepared.
@@ -43,6 +45,7 @@ impl From<&Chain> for Baseline {
                 .iter()
                 .map(|archive| archive.location.to_string())
                 .collect(),
+            aliases: Vec::new(),
             tree: chain.tree.clone(),
             watch: None,
             bare: Stamps::default(),
@@ -64,13 +67,16 @@ impl Baseline {
                 .last()
                 .is_some_and(|(newest, _)| newest.id() == known.newest.id)
         }) {
-            return Ok(known);
+            let aliases = locations.iter().map(Location::to_string).collect();
+            return Ok(Self { aliases, ..known });
         }
         while let Some((oldest, _)) = links.first().filter(|_| links.len() < chain::LONGEST) {
-            let parent = oldest.manifest.parent();
-            let beside = parent.and_then(|parent| oldest.location.neighbour(&parent.location));
-            let found = beside.and_then(|location| Archive::open(&location, progress).ok());
-            match found.filter(|(found, _)| parent.is_some_and(|parent| parent.id == found.id())) {
+            let Some(parent) = oldest.manifest.parent() else {
+                break;
+            };
+            let guesses = oldest.location.neighbours(&parent.location).into_iter();
+            let mut found = guesses.filter_map(|guess| Archive::open(&guess, progress).ok());
+            match found.find(|(found, _)| parent.id == found.id()) {
                 Some(link) => links.insert(0, link),
                 None => break,
             }
@@ -85,8 +91,7 @@ impl Baseline {
         }
         let real = |path: &str| std::fs::canonicalize(path).unwrap_or_else(|_| path.into());
         let is_in_chain = |to: &&Location| {
-            self.locations
-                .iter()
+            (self.locations.iter().chain(&self.aliases))
                 .any(|link| real(link) == real(&to.to_string()))
         };
         if let Some(to) = destination

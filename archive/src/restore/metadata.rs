@@ -3,15 +3,15 @@
 
 use std::ffi::OsStr;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, Timespec, Timestamps, UTIME_OMIT, Uid};
 use rustix::io::Errno;
 
-use crate::dir;
 use crate::tree::Entry;
 use crate::xattrs::{RESTORE_MARK, escape_nested};
+use crate::{dir, link_to};
 
 /// What is known of a file's metadata before it is set. Most calls can be left out for a new file.
 #[derive(Clone, Copy, PartialEq)]
@@ -49,7 +49,7 @@ pub(super) fn apply(
 ) -> io::Result<()> {
     let handle = handle.as_fd();
     // This reaches the inode itself, even a symlink's, where no call takes an `O_PATH` handle.
-    let path = || format!("/proc/self/fd/{}", handle.as_raw_fd());
+    let path = || link_to(handle);
     if prior == Prior::Unknown || (entry.uid, entry.gid) != (0, 0) {
         let (owner, group) = (
             Uid::from_raw_unchecked(entry.uid),

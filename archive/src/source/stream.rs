@@ -111,6 +111,9 @@ impl Stream {
         if index.size > TRAILER_LIMIT {
             return Err(Error::damaged("its index is over the limit of 1 GiB"));
         }
+        if index.rare().extents.is_some() {
+            return Err(Error::damaged("its index has holes"));
+        }
         let (last_block, header) = blocks.current.split_at((body_len % BLOCK) as usize);
         let mut seen = blocks.checksums[..(body_len / BLOCK) as usize].to_vec();
         seen.extend((!last_block.is_empty()).then(|| format::checksum(last_block)));

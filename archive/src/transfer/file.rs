@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -12,7 +11,7 @@ use tempfile::TempPath;
 
 use crate::error::Context;
 use crate::export::Payload;
-use crate::{Error, Result};
+use crate::{Error, Result, link_to};
 
 /// A private file that is to replace `target`.
 struct Draft {
@@ -58,7 +57,7 @@ impl Draft {
         self.file.sync_all()?;
         // A link cannot replace a name, so it takes a name of its own first.
         let link = |name: &Path| {
-            let file = format!("/proc/self/fd/{}", self.file.as_raw_fd());
+            let file = link_to(&self.file);
             Ok(rustix::fs::linkat(
                 CWD,
                 file,

@@ -45,6 +45,8 @@ impl Connection {
             .map_err(std::io::Error::other)
             .doing("connect to", url)?;
         let runtime = tokio::runtime::Builder::new_current_thread()
+            // A thread that has resolved a name lingers, and would take the program's signals.
+            .on_thread_start(|| _ = nix::sys::signal::SigSet::all().thread_block())
             .enable_all()
             .build()
             .doing("connect to", url)?;

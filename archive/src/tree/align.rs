@@ -60,9 +60,12 @@ pub(crate) fn align(old: &Tree, new: &Tree) -> Vec<Pair> {
             .new
             .is_some_and(|at| !new.entries[at as usize].is_dir());
         if !is_replaced {
+            let is_renewed = pair
+                .new
+                .is_some_and(|at| new.entries[at as usize].is_renewed);
             open.push((
                 pairs.len() as u32,
-                below(&old_ends, pair.old),
+                below(&old_ends, pair.old.filter(|_| !is_renewed)),
                 below(&new_ends, pair.new),
             ));
         }
@@ -73,7 +76,25 @@ pub(crate) fn align(old: &Tree, new: &Tree) -> Vec<Pair> {
 
 impl Tree {
     /// What this tree becomes with `increment` on top.
-    pub(crate) fn merge(mut self, mut increment: Self) -> Result<Self> {
+    pub(crate) fn merge(self, increment: Self) -> Result<Self> {
+        self.combine(increment, false)
+    }
+
+    /// The one increment that does what these do in turn. By halves, so that no entry is moved once
+    /// for each of them.
+    pub(crate) fn join(mut increments: Vec<Self>) -> Result<Option<Self>> {
+        if increments.len() < 2 {
+            return Ok(increments.pop());
+        }
+        let later = increments.split_off(increments.len() / 2);
+        let halves = Self::join(increments)?.zip(Self::join(later)?);
+        halves
+            .map(|(earlier, later)| earlier.combine(later, true))
+            .transpose()
+    }
+
+    /// `is_increment` if this tree, and so the result, has yet to be put on top of another.
+    fn combine(mut self, mut increment: Self, is_increment: bool) -> Result<Self> {
         let pairs = align(&self, &increment);
         // Where each tree's entries, and each pair, end up.
         let mut places = [&self, &increment].map(|tree| vec![None; tree.entries.len()]);
@@ -81,14 +102,17 @@ impl Tree {
         let mut entries = Vec::with_capacity(pairs.len());
         for pair in pairs {
             pair_places.push(entries.len() as u32);
+            let old = pair.old.map(|at| &self.entries[at as usize]);
+            let was_emptied = old.is_some_and(|old| old.is_renewed || !old.is_dir());
             let (tree, places, at) = match pair.new {
                 Some(at) => (&mut increment, &mut places[1], at as usize),
                 None => (&mut self, &mut places[0], pair.old.unwrap_or(0) as usize),
             };
             let mut entry = std::mem::take(&mut tree.entries[at]);
-            if entry.change == Change::Reverted {
+            if entry.change == Change::Reverted && !is_increment {
                 continue;
             }
+            entry.is_renewed = is_increment && (entry.is_renewed || was_emptied);
             entry.parent = pair_places[pair.parent as usize];
             if let Some(first) = entry.rare().link_to {
                 let first = places[first as usize].ok_or_else(|| {
@@ -100,5 +124,67 @@ impl Tree {
             entries.push(entry);
         }
         Ok(Self { entries })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tree::Entry;
+
+    /// Each of three names is absent, a file, a directory, deleted or reverted.
+    fn grow(tree: &mut Tree, parent: u32, depth: u32, random: &mut fastrand::Rng) {
+        for name in [b"a", b"b", b"c"] {
+            let (change, mode) = match random.u8(..10) {
+                0 => (Change::Added, 0o100644),
+                1 => (Change::Deleted, 0),
+                2 => (Change::Reverted, 0),
+                3..=7 if depth > 0 => (Change::Modified, 0o40755),
+                _ => continue,
+            };
+            let at = tree.entries.len() as u32;
+            let (name, uid) = (name[..].into(), random.u32(..));
+            tree.entries.push(Entry {
+                parent,
+                name,
+                change,
+                mode,
+                uid,
+                ..Entry::default()
+            });
+            if change == Change::Modified {
+                grow(tree, at, depth - 1, random);
+            }
+        }
+    }
+
+    #[test]
+    fn joined_increments_do_what_they_do_in_turn() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let shown = |tree: Tree| {
+            let entries = tree.entries.into_iter();
+            entries
+                .map(|it| (it.parent, it.name, it.uid))
+                .collect::<Vec<_>>()
+        };
+        for count in (1..8).cycle().take(2000) {
+            let mut any = || {
+                let mut tree = Tree {
+                    entries: vec![Entry {
+                        mode: 0o40755,
+                        ..Entry::default()
+                    }],
+                };
+                grow(&mut tree, 0, 3, &mut random);
+                tree
+            };
+            let (base, increments): (_, Vec<_>) = (any(), (0..count).map(|_| any()).collect());
+            let in_turn = increments
+                .iter()
+                .cloned()
+                .try_fold(base.clone(), Tree::merge);
+            let at_once = base.merge(Tree::join(increments).unwrap().unwrap());
+            assert_eq!(shown(in_turn.unwrap()), shown(at_once.unwrap()));
+        }
     }
 }

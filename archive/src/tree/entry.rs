@@ -53,6 +53,9 @@ pub struct Entry {
     /// Which archive of a chain holds the data.
     #[serde(skip)]
     pub(crate) archive: u16,
+    /// In joined increments, of a directory: one of them removed what earlier archives had under it.
+    #[serde(skip)]
+    pub(crate) is_renewed: bool,
 }
 
 /// What most entries lack.

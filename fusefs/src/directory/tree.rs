@@ -197,12 +197,6 @@ impl Tree {
         }
     }
 
-    /// As the kernel last heard it.
-    pub fn size_at(&self, parent: Node, name: &OsStr) -> Option<u64> {
-        let nodes = self.nodes.lock();
-        Some(nodes.get(nodes.child(parent, name)?)?.attr.size)
-    }
-
     pub fn removed(&self, parent: Node, name: &OsStr) {
         let mut nodes = self.nodes.lock();
         if let Some(known) = nodes

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use utoipa::ToSchema;
 
 use super::files::Located;
 use crate::api::endpoints::{Endpoints, endpoints};
@@ -51,19 +51,6 @@ struct ApplyEditResponse {
     updated_content: String,
 }
 
-#[derive(Deserialize, IntoParams)]
-#[serde(rename_all = "camelCase")]
-#[into_params(parameter_in = Query)]
-struct RerankQuery {
-    query: String,
-    /// 0.5 by default.
-    score_threshold: Option<f64>,
-    /// 30,000 by default.
-    token_limit: Option<u32>,
-    /// A regular expression that a file's path must match.
-    file_pattern: Option<String>,
-}
-
 #[derive(Serialize, ToSchema)]
 struct RerankingResponse {
     success: bool,
@@ -99,24 +86,13 @@ async fn fast_apply(
 }
 
 /// Have a model find the files that bear on a question
-#[utoipa::path(get, path = "/codegen/reranking/{path}", tag = "codegen", params(FilePath, RerankQuery),
+#[utoipa::path(get, path = "/codegen/reranking/{path}", tag = "codegen", params(FilePath, Ranking),
     responses((status = 200, body = RerankingResponse), (status = "default", body = ErrorResponse)))]
 async fn rerank(
     State(daemon): State<Arc<Daemon>>,
     FilePath(path): FilePath,
-    Query(RerankQuery {
-        query,
-        score_threshold,
-        token_limit,
-        file_pattern,
-    }): Query<RerankQuery>,
+    Query(ranking): Query<Ranking>,
 ) -> ApiResult<Json<RerankingResponse>> {
-    let ranking = Ranking {
-        query,
-        score_threshold,
-        token_limit,
-        file_pattern,
-    };
     let mut files = daemon
         .codegen
         .rerank(Located::new(&daemon.files, path.clone()).real, ranking)

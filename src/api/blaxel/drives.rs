@@ -91,14 +91,16 @@ async fn mount_drive(
 #[utoipa::path(delete, path = "/drives/mount/{mountPath}", tag = "drive", params(("mountPath" = String, Path)), responses(
     (status = 200, body = DriveUnmountResponse),
     (status = 400, body = ErrorResponse),
+    (status = 403, body = ErrorResponse),
     (status = 500, body = ErrorResponse),
 ))]
 async fn unmount_drive(
     State(daemon): State<Arc<Daemon>>,
+    caller: Caller,
     Path(path): Path<String>,
 ) -> ApiResult<Json<DriveUnmountResponse>> {
     let _permit = daemon.gate.admit()?;
-    let mount_path = daemon.drives.unmount(&path).await?;
+    let mount_path = daemon.drives.unmount(&path, caller.restricted_to).await?;
     Ok(Json(DriveUnmountResponse {
         success: true,
         message: "Drive unmounted",

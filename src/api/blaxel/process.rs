@@ -239,13 +239,9 @@ async fn await_process(
 ) -> ApiResult<()> {
     let (seconds, started) = (process.spec.timeout, Instant::now());
     let patience = (seconds > 0).then(|| Duration::from_secs(seconds));
-    if !ports.is_empty() {
-        let patience = patience.unwrap_or(PORT_WAIT);
-        daemon
-            .processes
-            .wait_for_ports(process, ports, patience)
-            .await?;
-    }
+    (daemon.processes)
+        .wait_for_ports(process, ports, patience.unwrap_or(PORT_WAIT))
+        .await?;
     match patience {
         _ if !to_completion => {}
         None => drop(process.finished().await),

@@ -111,13 +111,8 @@ struct EditFile {
 struct Rerank {
     /// The directory to search.
     path: String,
-    query: String,
-    /// 0.5 by default.
-    score_threshold: Option<f64>,
-    /// 30,000 by default.
-    token_limit: Option<u32>,
-    /// A regular expression that a file's path must match.
-    file_pattern: Option<String>,
+    #[serde(flatten)]
+    ranking: Ranking,
 }
 
 fn sources_only() -> Filter {
@@ -217,29 +212,9 @@ async fn edit(daemon: Arc<Daemon>, asked: EditFile) -> Reply {
     )
 }
 
-async fn rerank(
-    daemon: Arc<Daemon>,
-    Rerank {
-        path,
-        query,
-        score_threshold,
-        token_limit,
-        file_pattern,
-    }: Rerank,
-) -> Reply {
+async fn rerank(daemon: Arc<Daemon>, Rerank { path, ranking }: Rerank) -> Reply {
     let root = locate(&daemon, path)?;
-    let mut files = daemon
-        .codegen
-        .rerank(
-            root.clone(),
-            Ranking {
-                query,
-                score_threshold,
-                token_limit,
-                file_pattern,
-            },
-        )
-        .await?;
+    let mut files = daemon.codegen.rerank(root.clone(), ranking).await?;
     files
         .iter_mut()
         .for_each(|file| file.path = root.join(&file.path).display().to_string());

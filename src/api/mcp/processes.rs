@@ -1,7 +1,7 @@
 //! The tools for processes.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -78,20 +78,18 @@ async fn execute(daemon: Arc<Daemon>, request: ProcessRequest) -> Reply {
         spec.working_dir = "/".into();
     }
     let process = daemon.processes.start(spec).await?;
-    let patience = Duration::from_secs(seconds);
-    let wait = async {
-        if !ports.is_empty() {
-            daemon
-                .processes
-                .wait_for_ports(&process, &ports, patience * 2)
-                .await?;
-        }
-        if to_completion {
-            process.finished().await;
-        }
-        crate::process::Result::Ok(())
+    let (patience, started) = (Duration::from_secs(seconds), Instant::now());
+    let mut is_late = match (daemon.processes)
+        .wait_for_ports(&process, &ports, patience)
+        .await
+    {
+        Err(_) if process.state().is_running() => true,
+        waited => waited.map(|()| false)?,
     };
-    let is_late = timeout(patience, wait).await.ok().transpose()?.is_none();
+    if to_completion {
+        let left = patience.saturating_sub(started.elapsed());
+        is_late |= timeout(left, process.finished()).await.is_err();
+    }
     let state = process.state();
     let mut reply = json!({
         "pid": state.pid.to_string(),

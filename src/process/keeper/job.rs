@@ -1,7 +1,7 @@
 //! One command in a keeper's care, from its first start until its last descendant is gone.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -54,7 +54,7 @@ impl Job {
         let mut stdio = [passed.next(), passed.next(), passed.next()];
         let cwd = passed.next();
         if let Some(cwd) = &cwd {
-            launch.cwd = format!("/proc/self/fd/{}", cwd.as_raw_fd()).into();
+            launch.cwd = archive::link_to(cwd);
         }
         let mut log = None;
         if let Streams::Logged { retain } = launch.record.streams {

@@ -63,6 +63,11 @@ impl<'a> Children<'a> {
             self.mount_drives()?;
         }
         if self.outcome.is_none() && (!is_serving || !self.init.command.is_empty()) {
+            // It would write to the directories beneath the drives.
+            anyhow::ensure!(
+                !self.host.has_seen(Event::Failed),
+                "the archive's drives are not mounted, so the command was not started"
+            );
             self.start_command()?;
         }
         if self.outcome.is_none() {
@@ -174,7 +179,15 @@ impl<'a> Children<'a> {
         match self.command {
             _ if received.signal == Signal::SIGCHLD => drop(self.reap()?),
             Some(command) if !received.from_terminal => kill(command, received.signal)?,
-            None if received.asks_to_end() => drop(self.outcome.get_or_insert(0)),
+            None if received.asks_to_end() => {
+                // For a daemon alone that is the usual end. A command has not run yet.
+                let is_usual = self.init.command.is_empty();
+                (self.outcome).get_or_insert(if is_usual {
+                    0
+                } else {
+                    128 + received.signal as u8
+                });
+            }
             _ => {}
         }
         Ok(())
