@@ -133,8 +133,9 @@ pub(crate) fn describe(
     match kind(status) {
         FileType::RegularFile => {
             size = status.stx_size;
-            // Blocks set aside past the end of a large file can hide its holes from this sum.
-            if status.stx_blocks.saturating_mul(512) < size || size >= 256 * 1024 {
+            // Holes can hide behind a block of xattrs, or those set aside past a large file's end.
+            let may_hide_holes = !rare.xattrs.is_empty() || size >= 256 * 1024;
+            if status.stx_blocks.saturating_mul(512) < size || may_hide_holes {
                 rare.extents = extents(&open_file(dir, name)?, size)?;
             }
         }

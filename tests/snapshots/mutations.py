@@ -56,7 +56,7 @@ class Mutator:
         return self.random.randbytes(self.random.choice([0, 1, 511, 512, 5000, 5000, 70_000]))
 
     def erase(self, path):
-        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+        shutil.rmtree(path) if not path.is_symlink() and path.is_dir() else path.unlink()
 
     def create(self):
         self.fresh().write_bytes(self.data())

@@ -100,6 +100,15 @@ def test_a_huge_hole_costs_nothing(start):
     assert box.sh("tail -c 4 h") == "end\n"
 
 
+def test_a_hole_is_found_behind_a_block_of_xattrs(site):
+    image, archive = site.tree("touch old"), site.base / "a.tar"
+    source, target = (site.overlay(image, storage=site.ext4()) for _ in range(2))
+    source.sh(f"truncate -s 4011 hole; setfattr -n trusted.large -v {'x' * 900} hole")
+    sandkeep("export", source.root, archive)
+    sandkeep("restore", archive, target.root)
+    assert_same(source.root, target.root)
+
+
 def test_owner_setuid_and_capabilities_are_kept(start):
     box = start()
     box.sh("cp /bin/true t; chown 1234 t; chmod 4755 t; setcap cap_net_raw+p t")
