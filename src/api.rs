@@ -2,16 +2,19 @@
 
 mod access;
 mod blaxel;
+mod caller;
 mod endpoints;
 mod error;
 mod extract;
 mod form;
 mod grpc;
 mod header_syntax;
+mod listing;
 mod mcp;
 mod metrics;
 mod pages;
 mod port;
+mod process;
 mod routing;
 mod sandboxd;
 mod server;

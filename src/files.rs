@@ -181,6 +181,11 @@ impl Files {
         normalize(&self.workdir.join(path))
     }
 
+    /// The same, where it may also start with `~`.
+    pub fn resolve(&self, path: PathBuf) -> PathBuf {
+        self.locate(&self.expand_home(path))
+    }
+
     pub fn expand_home(&self, path: PathBuf) -> PathBuf {
         match path.strip_prefix("~") {
             Ok(rest) => self.home.join(rest),

@@ -16,6 +16,7 @@ mod outbound;
 mod passed;
 mod process;
 mod sandbox;
+mod signals;
 mod state_file;
 mod sys;
 mod terminal;

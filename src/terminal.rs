@@ -104,9 +104,7 @@ impl Terminals {
         if let Some(viewer) = self.view(&wanted) {
             return Ok(viewer);
         }
-        let cwd = self
-            .files
-            .locate(&self.files.expand_home(wanted.working_dir.clone()));
+        let cwd = self.files.resolve(wanted.working_dir.clone());
         let cwd = self.files.open_dir(Reach::Anywhere, cwd).await?;
         let _starting = self.starting.lock().await;
         if let Some(viewer) = self.view(&wanted) {

@@ -1,14 +1,10 @@
 //! Who may call. The API runs commands, so every request on every protocol passes here first.
 
-use std::convert::Infallible;
 use std::net::IpAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use axum::extract::FromRequestParts;
 use axum::http::header::{AUTHORIZATION, HOST, ORIGIN};
-use axum::http::request::Parts;
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderValue, Request, StatusCode};
 use sha2::{Digest, Sha256};
@@ -16,8 +12,6 @@ use subtle::ConstantTimeEq;
 
 use super::error::ApiError;
 use super::pages;
-use crate::daemon::Daemon;
-use crate::user::User;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Access")]
@@ -169,38 +163,4 @@ impl Access {
 
 fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name)?.to_str().ok()
-}
-
-/// The rights of whoever made a request.
-pub struct Caller {
-    /// The workload user, when the caller may do no more than that user.
-    pub restricted_to: Option<User>,
-}
-
-impl Caller {
-    pub fn of(daemon: &Daemon) -> Self {
-        let restricted_to = daemon.user.clone().filter(|_| !daemon.has_token);
-        Self { restricted_to }
-    }
-
-    /// For an action that the workload user could not take.
-    pub fn require_privilege(&self, action: &str) -> Result<(), ApiError> {
-        match self.restricted_to {
-            None => Ok(()),
-            Some(_) => Err(ApiError::new(
-                StatusCode::FORBIDDEN,
-                format!(
-                    "{action} needs a token when the daemon has a workload user; start it with --auth-token-file"
-                ),
-            )),
-        }
-    }
-}
-
-impl FromRequestParts<Arc<Daemon>> for Caller {
-    type Rejection = Infallible;
-
-    async fn from_request_parts(_: &mut Parts, daemon: &Arc<Daemon>) -> Result<Self, Infallible> {
-        Ok(Self::of(daemon))
-    }
 }

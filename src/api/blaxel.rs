@@ -3,14 +3,13 @@
 mod archive;
 mod codegen;
 mod drives;
-pub(super) mod files;
+mod files;
 mod health;
-pub(super) mod listing;
 mod multipart;
 mod network;
 mod output;
-pub(super) mod process;
-pub(super) mod search;
+mod process;
+mod search;
 mod system;
 mod tree;
 mod watch;

@@ -1,11 +1,14 @@
 //! The error reply. One body satisfies both contracts: Blaxel's clients read `error`, and
 //! sandboxd's `code` and `message`.
 
+mod statuses;
+
 use std::fmt::Display;
 
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
+pub use statuses::Failure;
 use utoipa::ToSchema;
 
 use super::extract::Json;

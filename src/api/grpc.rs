@@ -13,8 +13,7 @@ use tonic::{Code, Status};
 use tower_service::Service;
 
 use super::access::Access;
-use super::error::ApiError;
-use super::sandboxd::Failure;
+use super::error::{ApiError, Failure};
 use crate::daemon::Daemon;
 
 const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

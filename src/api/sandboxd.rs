@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::endpoints::{Endpoints, endpoints};
-use super::error::{ApiError, ErrorResponse};
+use super::error::{ApiError, ErrorResponse, Failure};
 use super::extract::{Json, Query};
 use super::form::{Form, raw_chunks};
 use super::text::http_date;
@@ -22,7 +22,7 @@ use super::transfer::{
     Binary, DeleteQuery, FileForm, FilePath, checked_path, download, parse_mode,
 };
 use crate::daemon::Daemon;
-use crate::files::{self, Chunk, Disposition, Entry, Error, Mode, Opened, Overwrite, Reach, Scope};
+use crate::files::{self, Chunk, Disposition, Entry, Mode, Opened, Overwrite, Reach, Scope};
 
 /// `/v1/metadata` hides every variable whose name contains one of these.
 const SENSITIVE: [&str; 10] = [
@@ -41,41 +41,7 @@ pub fn routes() -> Endpoints {
     ]
 }
 
-/// An error with this protocol's statuses. Its SDK retries a 500, so only the unforeseen gets one.
-pub struct Failure(pub ApiError);
-
 type Reply<T> = Result<T, Failure>;
-
-impl From<ApiError> for Failure {
-    fn from(error: ApiError) -> Self {
-        Self(error)
-    }
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        let status = match (error.errno(), &error) {
-            (_, Error::Frozen(_)) => return Self(error.into()),
-            (Some(Errno::NOENT | Errno::NOTDIR), _) => StatusCode::NOT_FOUND,
-            (Some(Errno::ACCESS | Errno::PERM | Errno::ROFS), _) | (_, Error::Escapes(_)) => {
-                StatusCode::FORBIDDEN
-            }
-            (Some(Errno::EXIST | Errno::NOTEMPTY | Errno::BUSY), _) | (_, Error::Unfit(_)) => {
-                StatusCode::CONFLICT
-            }
-            (Some(Errno::ISDIR | Errno::NAMETOOLONG | Errno::LOOP | Errno::INVAL), _)
-            | (_, Error::Invalid(_) | Error::Abandoned) => StatusCode::BAD_REQUEST,
-            _ => StatusCode::INTERNAL_SERVER_ERROR,
-        };
-        Self(ApiError::new(status, error))
-    }
-}
-
-impl IntoResponse for Failure {
-    fn into_response(self) -> Response {
-        self.0.into_response()
-    }
-}
 
 #[derive(Serialize, ToSchema)]
 struct DirectoryListing {

@@ -33,6 +33,13 @@ pub struct Filter {
     pub patterns: Vec<String>,
 }
 
+impl Filter {
+    pub fn usual_exclusions() -> Vec<String> {
+        let names = "node_modules vendor .git dist build target __pycache__ .venv .next coverage";
+        names.split(' ').map(String::from).collect()
+    }
+}
+
 pub(super) struct Found<'a> {
     pub dir: &'a OwnedFd,
     pub name: &'a CStr,

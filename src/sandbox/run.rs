@@ -11,7 +11,6 @@
 mod assemble;
 pub mod init;
 pub mod lazy;
-pub mod signals;
 mod state;
 
 use std::ffi::OsString;
@@ -23,6 +22,7 @@ use std::process::{Command, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::signals::Signals;
 use anyhow::Context;
 use archive::export::Extras;
 use archive::layers::{isolate, new_mount};
@@ -32,7 +32,6 @@ pub use assemble::Recipe;
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::Signal;
 use rustix::termios::{tcgetpgrp, tcsetpgrp};
-use signals::Signals;
 
 use super::host::{Event, Host};
 use crate::drives;

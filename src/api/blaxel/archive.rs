@@ -13,31 +13,16 @@ use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::api::access::Caller;
+use crate::api::caller::Caller;
 use crate::api::endpoints::{Endpoints, endpoints};
 use crate::api::error::{ApiError, ApiResult, ErrorResponse};
 use crate::api::extract::Json;
 use crate::daemon::Daemon;
 use crate::gate::status::{ExportProgress, QuiesceStatus, RestoreProgress};
-use crate::sandbox::{Error, Export, ExportResult, Import, ImportResult, STOP_TIMEOUT};
+use crate::sandbox::{Export, ExportResult, Import, ImportResult, STOP_TIMEOUT};
 
 pub fn routes() -> Endpoints {
     endpoints![export, import, status, resume]
-}
-
-impl From<Error> for ApiError {
-    fn from(error: Error) -> Self {
-        use archive::Error::{Cancelled, Changed, Io, NotRoot, Transfer};
-        let status = match &error {
-            Error::Conflict(_) => StatusCode::CONFLICT,
-            Error::Failed(_)
-            | Error::Archive(Cancelled | Changed(_) | Io { .. } | NotRoot | Transfer { .. }) => {
-                StatusCode::INTERNAL_SERVER_ERROR
-            }
-            Error::NotASandbox | Error::Archive(_) => StatusCode::BAD_REQUEST,
-        };
-        Self::new(status, error)
-    }
 }
 
 #[derive(Default, Deserialize, ToSchema)]

@@ -3,32 +3,18 @@
 use std::sync::Arc;
 
 use axum::extract::State;
-use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::files::Located;
 use crate::api::endpoints::{Endpoints, endpoints};
-use crate::api::error::{ApiError, ApiResult, ErrorResponse};
+use crate::api::error::{ApiResult, ErrorResponse};
 use crate::api::extract::{Json, Query};
 use crate::api::transfer::FilePath;
-use crate::codegen::{Error, RankedFile, Ranking};
+use crate::codegen::{RankedFile, Ranking};
 use crate::daemon::Daemon;
 
 pub fn routes() -> Endpoints {
     endpoints![fast_apply, rerank]
-}
-
-impl From<Error> for ApiError {
-    fn from(error: Error) -> Self {
-        let status = match error {
-            Error::Files(error) => return error.into(),
-            Error::NoProvider => StatusCode::SERVICE_UNAVAILABLE,
-            Error::Invalid(_) => StatusCode::BAD_REQUEST,
-            Error::Provider { .. } => StatusCode::UNPROCESSABLE_ENTITY,
-        };
-        Self::new(status, error)
-    }
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -70,7 +56,7 @@ async fn fast_apply(
     let applied = daemon
         .codegen
         .apply(
-            Located::new(&daemon.files, path).real,
+            daemon.files.resolve(path),
             &request.code_edit,
             &request.model,
         )
@@ -95,7 +81,7 @@ async fn rerank(
 ) -> ApiResult<Json<RerankingResponse>> {
     let mut files = daemon
         .codegen
-        .rerank(Located::new(&daemon.files, path.clone()).real, ranking)
+        .rerank(daemon.files.resolve(path.clone()), ranking)
         .await?;
     // So that each can be passed to the file routes as it is.
     let base = path.strip_prefix(".").unwrap_or(&path);

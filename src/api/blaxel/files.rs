@@ -13,12 +13,12 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use super::listing::{Directory, File};
 use super::{JSON, SuccessResponse, success};
 use crate::api::endpoints::{Endpoints, endpoints};
 use crate::api::error::{ApiError, ApiResult, ErrorResponse};
 use crate::api::extract::{Json, Query};
 use crate::api::form::Form;
+use crate::api::listing::{Directory, File};
 use crate::api::text::{http_date, lossy};
 use crate::api::transfer::{
     Binary, DeleteQuery, FileForm, FilePath, checked_path, download, header_value, parse_mode,
@@ -33,19 +33,6 @@ pub fn routes() -> Endpoints {
     endpoints![read_file, stat_file, write_file, delete_file, copy]
 }
 
-/// The mapping for Blaxel's routes; sandboxd's have their own.
-impl From<Error> for ApiError {
-    fn from(error: Error) -> Self {
-        let status = match error {
-            Error::Frozen(frozen) => return frozen.into(),
-            Error::Invalid(_) => StatusCode::BAD_REQUEST,
-            Error::UnknownUpload(_) => StatusCode::NOT_FOUND,
-            _ => StatusCode::UNPROCESSABLE_ENTITY,
-        };
-        Self::new(status, error)
-    }
-}
-
 /// For the routes on which a missing path has a status of its own.
 pub fn when_missing(status: StatusCode) -> impl Fn(Error) -> ApiError {
     move |error| match error.is_missing() {
@@ -55,13 +42,13 @@ pub fn when_missing(status: StatusCode) -> impl Fn(Error) -> ApiError {
 }
 
 /// A path as it is opened, and as replies show it.
-pub struct Located {
-    pub real: PathBuf,
+struct Located {
+    real: PathBuf,
     asked: PathBuf,
 }
 
 impl Located {
-    pub fn new(files: &Files, path: PathBuf) -> Self {
+    fn new(files: &Files, path: PathBuf) -> Self {
         let asked = files.expand_home(path);
         let real = files.locate(&asked);
         Self { real, asked }
@@ -182,7 +169,7 @@ fn attachment(path: &Path) -> String {
     (status = 200, headers(("X-File-Type" = String), ("X-File-Mode" = String), ("Last-Modified" = String))),
     (status = "default")))]
 async fn stat_file(State(daemon): State<Arc<Daemon>>, FilePath(path): FilePath) -> HeaderMap {
-    let path = Located::new(&daemon.files, path).real;
+    let path = daemon.files.resolve(path);
     let mut headers = HeaderMap::new();
     if let Ok(meta) = daemon
         .files
@@ -304,7 +291,7 @@ async fn copy(
 ) -> ApiResult<Json<CopyResponse>> {
     let locate = |path: &str| match path {
         "" => Err(ApiError::bad_request("source and destination are required")),
-        _ => Ok(Located::new(&daemon.files, checked_path(path.into())?).real),
+        _ => Ok(daemon.files.resolve(checked_path(path.into())?)),
     };
     let (source, destination) = (locate(&request.source)?, locate(&request.destination)?);
     let overwrite = if request.no_overwrite {

@@ -9,7 +9,6 @@ use axum::http::HeaderMap;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use super::files::Located;
 use super::{SuccessResponse, success};
 use crate::api::endpoints::{Endpoints, endpoints};
 use crate::api::error::{ApiError, ApiResult, ErrorResponse};
@@ -118,7 +117,7 @@ async fn initiate_upload(
     Json(request): Json<InitiateRequest>,
 ) -> ApiResult<Json<FileUpload>> {
     let mode = parse_mode(&request.permissions)?.unwrap_or(0o644);
-    let path = Located::new(&daemon.files, path).real;
+    let path = daemon.files.resolve(path);
     Ok(Json(daemon.files.initiate_upload(path, mode).await?.into()))
 }
 

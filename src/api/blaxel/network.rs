@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{SuccessResponse, success};
-use crate::api::access::Caller;
+use crate::api::caller::Caller;
 use crate::api::endpoints::{Endpoints, endpoints};
 use crate::api::error::{ApiError, ApiResult, ErrorResponse};
 use crate::api::extract::{Json, Path};

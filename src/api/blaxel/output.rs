@@ -10,8 +10,8 @@ use futures_util::Stream;
 use serde::Serialize;
 use tokio::time::timeout;
 
-use super::process::ProcessResponse;
 use crate::api::error::ApiResult;
+use crate::api::process::ProcessResponse;
 use crate::api::text::{Decoder, push_json};
 use crate::process::{Follower, Piece, Source};
 

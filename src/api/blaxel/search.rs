@@ -18,8 +18,6 @@ use crate::api::transfer::FilePath;
 use crate::daemon::Daemon;
 use crate::files::{self, Filter, Grep, Reach, Scope};
 
-pub const USUAL_EXCLUSIONS: &str =
-    "node_modules,vendor,.git,dist,build,target,__pycache__,.venv,.next,coverage";
 const MAX_CONTEXT_LINES: usize = 20;
 
 pub fn routes() -> Endpoints {
@@ -47,7 +45,8 @@ impl Bounds {
 
     fn filter(&self, exclude_hidden: bool, patterns: Vec<String>) -> Filter {
         Filter {
-            exclude_dirs: split_list(self.exclude_dirs.as_deref().unwrap_or(USUAL_EXCLUSIONS)),
+            exclude_dirs: (self.exclude_dirs.as_deref())
+                .map_or_else(Filter::usual_exclusions, split_list),
             exclude_hidden: self.exclude_hidden.unwrap_or(exclude_hidden),
             patterns,
         }

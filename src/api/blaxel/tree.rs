@@ -16,11 +16,11 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::files::when_missing;
-use super::listing::{Directory, File, Subdirectory, open_object};
 use super::{JSON, SuccessResponse, split_list, success};
 use crate::api::endpoints::{Endpoints, endpoints};
 use crate::api::error::{ApiError, ApiResult, ErrorResponse};
 use crate::api::extract::{Json, Query};
+use crate::api::listing::{Directory, File, Subdirectory, open_object};
 use crate::api::text::push_json;
 use crate::api::transfer::{DeleteQuery, FilePath, checked_path};
 use crate::daemon::Daemon;

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde_json::json;
 use utoipa::IntoParams;
 
-use super::files::{Located, when_missing};
+use super::files::when_missing;
 use super::{TEXT, split_list, streamed};
 use crate::api::endpoints::{Endpoints, endpoints};
 use crate::api::error::{ApiResult, ErrorResponse};
@@ -50,7 +50,7 @@ async fn watch(
     Query(query): Query<WatchQuery>,
 ) -> ApiResult<Response> {
     let recursive = path.ends_with("**") && path.pop();
-    let (files, root) = (&daemon.files, Located::new(&daemon.files, path).real);
+    let (files, root) = (&daemon.files, daemon.files.resolve(path));
     let watcher = files.watch(
         Reach::Anywhere,
         root.clone(),

@@ -9,7 +9,6 @@ use serde_json::json;
 
 use super::files::{LARGEST_READ, LARGEST_TEXT, list, locate};
 use super::{Entry, Reply, tool};
-use crate::api::blaxel::search::USUAL_EXCLUSIONS;
 use crate::api::error::ApiError;
 use crate::codegen::Ranking;
 use crate::daemon::Daemon;
@@ -116,9 +115,8 @@ struct Rerank {
 }
 
 fn sources_only() -> Filter {
-    let exclude_dirs = USUAL_EXCLUSIONS.split(',').map(String::from).collect();
     Filter {
-        exclude_dirs,
+        exclude_dirs: Filter::usual_exclusions(),
         exclude_hidden: true,
         patterns: Vec::new(),
     }

@@ -8,9 +8,8 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{Entry, NoArguments, Reply, tool};
-use crate::api::blaxel::files::Located;
-use crate::api::blaxel::listing::{Directory, File};
 use crate::api::error::{ApiError, ApiResult};
+use crate::api::listing::{Directory, File};
 use crate::api::transfer::{checked_path, parse_mode};
 use crate::daemon::Daemon;
 use crate::files::{Mode, Reach};
@@ -55,7 +54,7 @@ pub fn tools() -> Vec<Entry> {
 
 /// An empty path is the working directory.
 pub fn locate(daemon: &Daemon, path: String) -> ApiResult<PathBuf> {
-    Ok(Located::new(&daemon.files, checked_path(path.into())?).real)
+    Ok(daemon.files.resolve(checked_path(path.into())?))
 }
 
 #[derive(Deserialize, JsonSchema)]

@@ -9,9 +9,7 @@ use serde_json::json;
 use tokio::time::timeout;
 
 use super::{Entry, NoArguments, Reply, tool};
-use crate::api::blaxel::process::{
-    KILL_WAIT, ProcessRequest, SHORT_TAIL, STOP_WAIT, describe, end,
-};
+use crate::api::process::{KILL_WAIT, ProcessRequest, SHORT_TAIL, STOP_WAIT, describe, end};
 use crate::daemon::Daemon;
 use crate::process::Process;
 

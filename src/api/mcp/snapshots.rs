@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::files::locate;
 use super::{Entry, Reply, tool};
-use crate::api::access::Caller;
+use crate::api::caller::Caller;
 use crate::daemon::Daemon;
 use crate::sandbox::{Export, STOP_TIMEOUT};
 

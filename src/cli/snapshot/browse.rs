@@ -9,7 +9,7 @@ use archive::{Archive, Cache, Chain, Location};
 use fusefs::MountOptions;
 use fusefs::view::{Deletions, View};
 
-use crate::sandbox::run::signals::Signals;
+use crate::signals::Signals;
 
 #[derive(clap::Args)]
 pub struct Browse {

@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::diff::Root;
 use super::meter::{OnSignal, metered};
-use crate::sandbox::run::signals::Signals;
+use crate::signals::Signals;
 
 #[derive(clap::Args)]
 pub struct Export {

@@ -11,7 +11,7 @@ use rustix::fs::FileType;
 use serde::Serialize;
 
 use super::meter::{OnSignal, metered};
-use crate::sandbox::run::signals::Signals;
+use crate::signals::Signals;
 
 #[derive(clap::Args)]
 pub struct Inspect {

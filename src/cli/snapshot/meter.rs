@@ -8,7 +8,7 @@ use std::time::Duration;
 use archive::Progress;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::sandbox::run::signals::Signals;
+use crate::signals::Signals;
 
 #[derive(PartialEq)]
 pub enum OnSignal {

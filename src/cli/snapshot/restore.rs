@@ -7,7 +7,8 @@ use archive::Location;
 use archive::restore::Target;
 
 use super::meter::{OnSignal, metered};
-use crate::sandbox::{self, run::signals::Signals};
+use crate::sandbox;
+use crate::signals::Signals;
 
 #[derive(clap::Args)]
 pub struct Restore {

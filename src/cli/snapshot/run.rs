@@ -10,8 +10,8 @@ use archive::Location;
 use super::export::{Saver, Saving};
 use super::meter::{OnSignal, metered};
 use crate::drives;
-use crate::sandbox::run::signals::Signals;
 use crate::sandbox::run::{Assembled, Launch, Recipe};
+use crate::signals::Signals;
 
 pub const EXAMPLES: &str = "\
 Examples:

@@ -17,10 +17,10 @@ use rustix::mount::{self, MountPropagationFlags, OpenTreeFlags, UnmountFlags};
 use rustix::process::getpid;
 
 use super::assemble::attach;
-use super::signals::Signals;
 use super::{NETWORK_FILES, STORE};
 use crate::drives;
 use crate::sandbox::host::Host;
+use crate::signals::Signals;
 
 pub const COMMAND: &str = "init";
 const CLONE: OpenTreeFlags = OpenTreeFlags::OPEN_TREE_CLONE.union(OpenTreeFlags::OPEN_TREE_CLOEXEC);

@@ -20,7 +20,7 @@ use super::Init;
 use crate::drives::Drives;
 use crate::sandbox::host::{Event, Host};
 use crate::sandbox::run::exit_code;
-use crate::sandbox::run::signals::Signals;
+use crate::signals::Signals;
 
 /// What the daemon gets to shut down, and then what the processes that are left get.
 const DAEMON_GRACE: Duration = Duration::from_secs(30);
