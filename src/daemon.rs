@@ -140,6 +140,7 @@ impl Daemon {
             &processes.environment,
             gate.clone(),
             user.clone(),
+            sandbox::is_restoring_lazily,
         )?;
         let terminals = Terminals::new(options.terminals, processes.clone(), files.clone());
         let upgrades = Upgrades::open(options.upgrades, dir, sandbox.clone())?;

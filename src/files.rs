@@ -30,7 +30,7 @@ use tokio_util::sync::CancellationToken;
 pub use copy::Overwrite;
 pub use edit::with_line_ends_of;
 pub use grep::Grep;
-pub use incoming::Chunk;
+pub use incoming::{BODY_PATIENCE, Chunk};
 pub use read::{Content, Entry, Meta, OpenFile, Opened};
 pub use scope::{Reach, Scope};
 pub use sources::SourceFile;
@@ -129,6 +129,8 @@ pub struct Files {
     edits: Turns,
     /// The mounts known to answer without waiting for a server.
     local_mounts: RwLock<HashSet<u64>>,
+    /// Whether a read of the root's overlay may have to wait for a store.
+    is_root_remote: fn() -> bool,
 }
 
 impl Files {
@@ -139,6 +141,7 @@ impl Files {
         environment: &Environment,
         gate: Gate,
         user: Option<User>,
+        is_root_remote: fn() -> bool,
     ) -> anyhow::Result<Arc<Self>> {
         let absolute = |path: &Path| normalize(&environment.cwd.join(path));
         let variable = |name, default| {
@@ -163,6 +166,7 @@ impl Files {
             notes,
             edits: Turns::default(),
             local_mounts: RwLock::default(),
+            is_root_remote,
         });
         if options.root_dir.is_some() && files.gate.admit().is_ok() {
             files.scope(Reach::RootDir).context("--root-dir")?;

@@ -27,7 +27,7 @@ use tokio::sync::OwnedMutexGuard;
 
 use crate::drives::Drives;
 use crate::gate::Gate;
-use crate::gate::status::{ExportState, QuiesceState, QuiesceStatus};
+use crate::gate::status::{ExportState, QuiesceState, QuiesceStatus, RestoreState};
 use crate::process::Supervisor;
 use crate::state_file;
 
@@ -257,4 +257,10 @@ pub fn find_layers(root: &Path, image: Option<&Path>) -> archive::Result<Layers>
 /// A duration as Go prints it.
 fn elapsed(since: std::time::Instant) -> String {
     format!("{:.3}s", since.elapsed().as_secs_f64())
+}
+
+/// Whether `run --lazy` has yet to download a part of the root.
+pub fn is_restoring_lazily() -> bool {
+    let progress = Host::inside().and_then(|host| host.restore_progress());
+    progress.is_some_and(|it| it.state != RestoreState::Succeeded)
 }

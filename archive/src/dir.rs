@@ -134,7 +134,7 @@ pub(crate) fn describe(
         FileType::RegularFile => {
             size = status.stx_size;
             // Holes can hide behind a block of xattrs, or those set aside past a large file's end.
-            let may_hide_holes = !rare.xattrs.is_empty() || size >= 256 * 1024;
+            let may_hide_holes = (size > 0 && !rare.xattrs.is_empty()) || size >= 256 * 1024;
             if status.stx_blocks.saturating_mul(512) < size || may_hide_holes {
                 rare.extents = extents(&open_file(dir, name)?, size)?;
             }

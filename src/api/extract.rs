@@ -5,13 +5,15 @@ use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use http_body_util::{BodyExt, LengthLimitError, Limited};
+use futures_util::StreamExt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tokio::time::timeout;
 
 use super::error::{ApiError, ApiResult};
 use super::header_syntax;
+use crate::files::BODY_PATIENCE;
 
 pub const MAX_JSON_BYTES: usize = 64 << 20;
 
@@ -89,13 +91,20 @@ pub async fn read_body(body: Body, limit: usize) -> ApiResult<Bytes> {
     if body.size_hint().lower() > limit as u64 {
         return Err(too_large());
     }
-    match Limited::new(body, limit).collect().await {
-        Ok(body) => Ok(body.to_bytes()),
-        Err(error) if error.is::<LengthLimitError>() => Err(too_large()),
-        Err(error) => Err(ApiError::bad_request(format!(
-            "the request body broke off: {error}"
-        ))),
+    let mut bytes = Vec::with_capacity(body.size_hint().lower() as usize);
+    let mut chunks = body.into_data_stream();
+    let stalled = |_| ApiError::bad_request("the request body stalled");
+    let broken = |error| ApiError::bad_request(format!("the request body broke off: {error}"));
+    while let Some(chunk) = timeout(BODY_PATIENCE, chunks.next())
+        .await
+        .map_err(stalled)?
+    {
+        bytes.extend_from_slice(&chunk.map_err(broken)?);
+        if bytes.len() > limit {
+            return Err(too_large());
+        }
     }
+    Ok(bytes.into())
 }
 
 /// The weight that `Accept` gives to `media_type` by name; 0 if it is not named.

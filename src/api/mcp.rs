@@ -28,7 +28,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::error::{ApiError, ApiResult};
-use super::extract::{MAX_JSON_BYTES, drop_nulls};
+use super::extract::{MAX_JSON_BYTES, drop_nulls, read_body};
 use crate::daemon::Daemon;
 
 type Reply = ApiResult<Value>;
@@ -98,11 +98,12 @@ impl Entry {
 pub fn routes() -> Router<Arc<Daemon>> {
     let service = Arc::new(OnceLock::new());
     let respond = move |State(daemon): State<Arc<Daemon>>, request: Request| async move {
-        service
-            .get_or_init(|| open(daemon))
-            .handle(request)
-            .await
-            .map(Body::new)
+        // The library would wait for a stalled body for ever.
+        let (head, body) = request.into_parts();
+        let body = Body::from(read_body(body, MAX_JSON_BYTES).await?);
+        let service = service.get_or_init(|| open(daemon));
+        let response = service.handle(Request::from_parts(head, body)).await;
+        ApiResult::Ok(response.map(Body::new))
     };
     Router::new().route("/mcp", post(respond))
 }

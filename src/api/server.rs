@@ -29,7 +29,7 @@ const LAST_CALL: Duration = Duration::from_millis(200);
 pub struct Server {
     access: Access,
     routes: Routes,
-    grpc: grpc::Services,
+    grpc: Arc<grpc::Services>,
     idle_timeout: Option<Duration>,
     /// Cancelled when no more connections are accepted.
     leaving: CancellationToken,
@@ -53,11 +53,17 @@ pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 impl Server {
-    pub fn new(daemon: Arc<Daemon>, access: Access, idle_timeout: Duration) -> Arc<Self> {
+    /// gRPC's process ids go on from those of an `earlier` server, whose clients may still use them.
+    pub fn new(
+        daemon: Arc<Daemon>,
+        access: Access,
+        idle_timeout: Duration,
+        earlier: Option<&Self>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             access,
             routes: Routes::new(daemon.clone()),
-            grpc: grpc::Services::new(daemon),
+            grpc: earlier.map_or_else(|| grpc::Services::new(daemon).into(), |it| it.grpc.clone()),
             idle_timeout: Some(idle_timeout).filter(|timeout| !timeout.is_zero()),
             leaving: CancellationToken::new(),
             closing: CancellationToken::new(),

@@ -1,9 +1,10 @@
-//! File paths, modes and downloads, as both REST protocols carry them.
+//! File paths, modes, writes and downloads, as the protocols carry them.
 
 use std::ffi::OsString;
 use std::ops::Range;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::FromRequestParts;
@@ -11,6 +12,7 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use percent_encoding::percent_decode_str;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 
@@ -18,7 +20,7 @@ use super::error::{ApiError, ApiResult};
 use super::header_syntax;
 use super::socket::FilePart;
 use super::text::http_date;
-use crate::files::{self, Content, OpenFile};
+use crate::files::{self, Content, Files, Mode, OpenFile, Reach, Scope};
 
 const MAX_PATH: usize = 4095;
 
@@ -85,6 +87,32 @@ pub fn parse_mode(text: &str) -> files::Result<Option<u32>> {
         _ => Err(files::Error::Invalid(format!(
             "invalid permissions {text:.20}: expected an octal mode such as 0644"
         ))),
+    }
+}
+
+/// What REST and MCP both take to write a file or make a directory.
+#[derive(Default, Deserialize, ToSchema, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct FileRequest {
+    /// Needed to replace what a file holds.
+    #[schema(nullable = false)]
+    #[schemars(with = "String", skip_serializing_if = "Option::is_none")]
+    content: Option<String>,
+    pub is_directory: bool,
+    /// In octal, for a file or directory that is new.
+    permissions: String,
+}
+
+impl FileRequest {
+    pub async fn apply(self, files: &Arc<Files>, path: PathBuf) -> files::Result<()> {
+        let permissions = parse_mode(&self.permissions)?;
+        let mode = permissions.map_or(Mode::Usual, Mode::IfNew);
+        let write = move |scope: &Scope| match self.content {
+            _ if self.is_directory => scope.make_dir(&path, permissions, true),
+            Some(content) => scope.write(&path, content.as_bytes(), mode),
+            None => scope.write_nothing(&path, mode),
+        };
+        files.change(Reach::Anywhere, write).await
     }
 }
 

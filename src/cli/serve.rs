@@ -175,8 +175,13 @@ impl Command {
             .local_addr()?
             .port();
         let daemon = Daemon::open(self.daemon, port, access.has_token(), handover.as_ref()).await?;
-        let start_serving = || {
-            let server = Server::new(daemon.clone(), access.clone(), self.http_idle_timeout);
+        let start_serving = |earlier: Option<&Server>| {
+            let server = Server::new(
+                daemon.clone(),
+                access.clone(),
+                self.http_idle_timeout,
+                earlier,
+            );
             if let Some(grpc) = listeners.get(1).map(accept_on).transpose()? {
                 tracing::info!("serving gRPC on {}", grpc.local_addr()?);
                 server.serve_grpc(grpc);
@@ -186,7 +191,7 @@ impl Command {
             server.serve_http(rest);
             anyhow::Ok(server)
         };
-        let mut server = start_serving()?;
+        let mut server = start_serving(None)?;
         let has_taken_over = handover.take().is_some();
         match self.command.filter(|command| !command.is_empty()) {
             Some(_) if has_taken_over => {
@@ -211,7 +216,7 @@ impl Command {
                 error = upgrade => daemon.upgrades.fail(&format!("{error:#}")),
             }
             if !server.is_accepting() {
-                server = start_serving()?;
+                server = start_serving(Some(&server))?;
             }
         }
         tracing::info!("shutting down");

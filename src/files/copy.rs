@@ -59,6 +59,15 @@ impl Scope<'_> {
         Ok(())
     }
 
+    /// As `cp -r source/. target` does, so `source` may be a symlink to the directory.
+    pub fn copy_contents(&self, source: &Path, target: &Path, overwrite: Overwrite) -> Result<()> {
+        self.copy(
+            &self.real_path(source, OFlags::DIRECTORY)?,
+            target,
+            overwrite,
+        )
+    }
+
     pub fn rename(&self, source: &Path, target: &Path, overwrite: Overwrite) -> Result<()> {
         self.check_apart(source, target)?;
         let meta = self.stat_link(source)?;
@@ -74,16 +83,20 @@ impl Scope<'_> {
         }
     }
 
+    fn real_path(&self, path: &Path, flags: OFlags) -> Result<PathBuf> {
+        let found = self.open(path, OFlags::PATH | flags)?;
+        link_to(&found).read_link().at(path)
+    }
+
     fn check_apart(&self, source: &Path, target: &Path) -> Result<()> {
-        let real = |path: &Path, flags| {
-            let found = self.open(path, OFlags::PATH | flags)?;
-            link_to(&found).read_link().at(path)
-        };
-        let real_source = real(source, OFlags::NOFOLLOW)?;
-        let nearest = target
-            .ancestors()
-            .find_map(|it| real(it, OFlags::empty()).ok());
-        match target == source || nearest.is_some_and(|it| it.starts_with(real_source)) {
+        let real_source = self.real_path(source, OFlags::NOFOLLOW)?;
+        let followed = |path| self.real_path(path, OFlags::empty()).ok();
+        let is_inside =
+            (target.ancestors().find_map(followed)).is_some_and(|it| it.starts_with(real_source));
+        // A symlink would take the place of the file that it leads to.
+        let is_pointed_at = (self.real_path(target, OFlags::NOFOLLOW).ok())
+            .is_some_and(|it| Some(it) == followed(source));
+        match target == source || is_inside || is_pointed_at {
             true => Err(Error::Invalid(format!(
                 "cannot put {} into or onto itself",
                 source.display()
@@ -131,12 +144,16 @@ impl Scope<'_> {
         let (mut directories, mut first_names) = (Vec::new(), HashMap::new());
         while let Some((source, meta, target)) = pending.pop() {
             if is_move && !meta.is_dir() && meta.links > 1 {
-                let first = first_names.entry((meta.mount, meta.inode));
+                let first = first_names.entry(meta.inode);
                 let first = first.or_insert_with(|| target.clone());
                 if *first != target {
                     let (from, to) = (self.parent(first, false)?, self.parent(&target, false)?);
-                    linkat(from.0, from.1, to.0, to.1, AtFlags::empty()).at(&source)?;
-                    continue;
+                    match linkat(from.0, from.1, to.0, to.1, AtFlags::empty()) {
+                        Ok(()) => continue,
+                        // Where there can be no further link, as on some drives, a copy does.
+                        Err(Errno::PERM | Errno::OPNOTSUPP | Errno::MLINK) => {}
+                        Err(error) => return Err(error).at(&source),
+                    }
                 }
             }
             self.copy_entry(&source, &meta, &target)?;

@@ -1,5 +1,6 @@
 //! Replaces a text in a file.
 
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use archive::link_to;
@@ -24,7 +25,9 @@ impl Scope<'_> {
             let found = self.open(path, OFlags::PATH).ok()?;
             // A file with other names, or one that was replaced just now, could be any file.
             let real = link_to(&found).read_link().ok()?;
-            (Meta::of(&found).ok()?.links == 1).then_some(real)
+            // An overlay goes on counting the link of a file that it has hidden.
+            let is_replaced = real.as_os_str().as_bytes().ends_with(b" (deleted)");
+            (Meta::of(&found).ok()?.links == 1 && !is_replaced).then_some(real)
         };
         self.files.edits.take(real().unwrap_or_else(|| "/".into()))
     }

@@ -12,8 +12,8 @@ use tokio::sync::mpsc;
 
 use super::{At, Disposition, Error, Files, Mode, Reach, Result};
 
-/// How long a body may stall. It holds a thread meanwhile.
-const PATIENCE: Duration = Duration::from_secs(120);
+/// How long a body may stall. It holds a thread or its memory meanwhile.
+pub const BODY_PATIENCE: Duration = Duration::from_secs(120);
 
 pub enum Chunk {
     Data(Bytes),
@@ -73,7 +73,7 @@ impl Files {
                 let next = tokio::select! {
                     biased;
                     frozen = &mut frozen => Err(frozen.into()),
-                    next = tokio::time::timeout(PATIENCE, body.next()) => match next {
+                    next = tokio::time::timeout(BODY_PATIENCE, body.next()) => match next {
                         Ok(next) => next.transpose(),
                         Err(_) => Err(Error::Invalid("the request body stalled".into())),
                     },

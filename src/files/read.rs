@@ -13,7 +13,9 @@ use archive::link_to;
 use futures_util::Stream;
 use jiff::Timestamp;
 use rustix::buffer::spare_capacity;
-use rustix::fs::{AtFlags, Dir, FileType, OFlags, ResolveFlags, StatxFlags, fstatfs, statx};
+use rustix::fs::{
+    AtFlags, Dir, FileType, OFlags, ResolveFlags, StatxFlags, fstatfs, makedev, statx,
+};
 use rustix::io::Errno;
 
 use super::scope::LISTING;
@@ -41,7 +43,8 @@ pub struct Meta {
     pub size: u64,
     pub modified: Timestamp,
     pub(super) links: u32,
-    pub(super) inode: u64,
+    /// With the device, since the layers of one overlay may repeat a number.
+    pub(super) inode: (u64, u64),
     pub(super) mount: u64,
 }
 
@@ -94,7 +97,10 @@ impl Meta {
             size: stat.stx_size,
             modified: Timestamp::new(seconds, stat.stx_mtime.tv_nsec as i32).unwrap_or_default(),
             links: stat.stx_nlink,
-            inode: stat.stx_ino,
+            inode: (
+                makedev(stat.stx_dev_major, stat.stx_dev_minor),
+                stat.stx_ino,
+            ),
             mount: stat.stx_mnt_id,
         })
     }
@@ -162,15 +168,15 @@ impl Scope<'_> {
         let file = self.open_regular(path)?;
         let (meta, filesystem) = (Meta::of(&file).at(path)?, fstatfs(&file).at(path)?.f_type);
         const EROFS: libc::__fsword_t = 0xe0f5_e1e2;
-        let is_local = matches!(
-            filesystem,
-            libc::OVERLAYFS_SUPER_MAGIC
-                | libc::TMPFS_MAGIC
-                | libc::EXT4_SUPER_MAGIC
-                | libc::XFS_SUPER_MAGIC
-                | libc::BTRFS_SUPER_MAGIC
-                | EROFS
-        );
+        let is_local = match filesystem {
+            libc::OVERLAYFS_SUPER_MAGIC => !(self.files.is_root_remote)(),
+            libc::TMPFS_MAGIC
+            | libc::EXT4_SUPER_MAGIC
+            | libc::XFS_SUPER_MAGIC
+            | libc::BTRFS_SUPER_MAGIC
+            | EROFS => true,
+            _ => false,
+        };
         if is_local && meta.mount != 0 {
             self.files.local_mounts.write().unwrap().insert(meta.mount);
         }
@@ -208,11 +214,16 @@ impl Scope<'_> {
         let dir = self.open(path, LISTING)?;
         let mut entries = Vec::new();
         for name in names(&dir).at(path)? {
-            match Meta::named(&dir, &name) {
+            // Of a mount whose server is out of reach, the kernel still has what it last heard.
+            let remembered = AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_DONT_SYNC;
+            let meta = Meta::named(&dir, &name).or_else(|error| match error {
+                Errno::NOENT | Errno::STALE => Err(error),
+                _ => Meta::query(&dir, &name, remembered),
+            });
+            match meta {
                 _ if is_temporary(name.as_bytes()) => {}
                 Ok(meta) => entries.push(Entry { name, meta }),
-                // It has gone, or it is a dead mount.
-                Err(Errno::NOENT | Errno::STALE | Errno::NOTCONN | Errno::CONNABORTED) => {}
+                Err(Errno::NOENT | Errno::STALE) => {}
                 Err(error) => return Err(error).at(&path.join(name)),
             }
         }
@@ -260,7 +271,9 @@ impl OpenFile {
             let content = content(file.into());
             return Ok(Self { meta, content });
         }
-        let mut bytes = Vec::with_capacity(meta.size as usize + 1);
+        // A sysctl gives its value to the first read only.
+        let expected = if meta.size == 0 { SMALL } else { meta.size };
+        let mut bytes = Vec::with_capacity(expected as usize + 1);
         if rustix::io::read(&file, spare_capacity(&mut bytes))? as u64 != meta.size {
             file.take(MAX_UNSIZED).read_to_end(&mut bytes)?;
             if bytes.len() as u64 >= MAX_UNSIZED {

@@ -232,11 +232,7 @@ impl Watcher {
                     false => Ok(Vec::new()),
                 });
             let entries = match entries {
-                Err(error)
-                    if !is_root && (error.is_missing() || error.errno() == Some(Errno::ACCESS)) =>
-                {
-                    continue;
-                }
+                Err(error) if !is_root && is_out_of_reach(&error) => continue,
                 entries => entries?,
             };
             for entry in entries {
@@ -290,4 +286,11 @@ impl Watcher {
             self.watches.remove(&path.clone());
         }
     }
+}
+
+/// Gone, forbidden, or a mount that has lost its server. The rest of a tree can still be watched.
+fn is_out_of_reach(error: &Error) -> bool {
+    use Errno as E;
+    let others = [E::ACCESS, E::NOTCONN, E::CONNABORTED, E::STALE, E::IO];
+    error.is_missing() || error.errno().is_some_and(|it| others.contains(&it))
 }

@@ -20,7 +20,7 @@ use super::read::require_regular;
 use super::scope::DIRECTORY;
 use super::sparse::{copy_ranges, data_ranges};
 use super::temporary::{Notes, Temporary};
-use super::{At, Meta, Result, Scope};
+use super::{At, Error, Meta, Result, Scope};
 
 const FILE_MODE: u32 = 0o644;
 
@@ -60,6 +60,18 @@ impl Scope<'_> {
         let mut draft = self.draft(path, Disposition::Replace)?;
         draft.file.write_all(content).at(path)?;
         draft.commit(mode)
+    }
+
+    /// For a request that names no content. That is more likely a misspelt field than a wish to
+    /// empty a file.
+    pub fn write_nothing(&self, path: &Path, mode: Mode) -> Result<()> {
+        match self.stat(path) {
+            Ok(old) if !old.is_dir() && old.size > 0 => Err(Error::Invalid(format!(
+                "content is missing; to empty {}, send an empty string",
+                path.display()
+            ))),
+            _ => self.write(path, b"", mode),
+        }
     }
 
     /// An existing directory is left as it is.

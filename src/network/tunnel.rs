@@ -114,13 +114,24 @@ impl Tunnel {
         running: &mut Option<Running>,
         next: Option<Plan>,
     ) -> anyhow::Result<()> {
-        let save = state_file::prepare(&self.saved, &next)?;
+        let save = match state_file::prepare(&self.saved, &next) {
+            // A full disk keeps a new tunnel from starting, but not an old one from ending.
+            Err(error) if next.is_some() => return Err(error),
+            save => save,
+        };
         if let Some(Running { plan, device }) = running.take() {
             device.stop().await;
             Routes::connect()?.remove(&plan.config).await?;
         }
         // First, so that a crash cannot leave a device that no daemon knows for its own.
-        save()?;
+        match save {
+            Ok(save) => save()?,
+            // The plan that it held frees the space that is needed.
+            Err(_) => {
+                std::fs::remove_file(&self.saved)?;
+                state_file::store(&self.saved, &next).ok();
+            }
+        }
         let Some(plan) = next else { return Ok(()) };
         match plan.clone().start().await {
             Ok(started) => *running = Some(started),

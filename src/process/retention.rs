@@ -72,7 +72,8 @@ impl Supervisor {
         if table.listed.len() <= MAX_FINISHED + table.live.len() {
             return;
         }
-        let done = (table.listed.values()).filter(|it| !table.live.contains_key(&it.id));
+        let done = (table.listed.values())
+            .filter(|it| !table.live.contains_key(&it.id) && it.state().released);
         let oldest = done
             .min_by_key(|it| it.state().completed_at)
             .map(|it| it.id);

@@ -57,7 +57,7 @@ pub struct ExportResult {
 pub struct ChangedPath {
     pub path: String,
     #[schema(value_type = String, example = "added")]
-    kind: Change,
+    pub kind: Change,
     size: u64,
 }
 

@@ -213,6 +213,18 @@ def test_special_files(daemon, work):
         refused(daemon.http.get(f"/filesystem/{path}"), 422, "not a regular file")
     refused(write(daemon, "pipe"), 422, "not a regular file")
     assert daemon.get("/filesystem//proc/version")["content"].startswith("Linux")
+    sysctl = "/proc/sys/kernel/pid_max"
+    assert daemon.get(f"/filesystem/{sysctl}")["content"] == run("cat", sysctl).stdout
+
+
+def test_a_write_without_content_empties_no_file(daemon, work):
+    sh("echo old >f", work)
+    for body in ({"contents": "new"}, {"content": None}, {"permissions": "0600"}):
+        refused(daemon.http.put("/filesystem/f", json=body), 400, "content is missing")
+    assert (work / "f").read_text() == "old\n"
+    ok(daemon.http.put("/filesystem/g", json={}))
+    ok(write(daemon, "f", ""))
+    assert sh("cat f g", work) == ""
 
 
 def test_a_write_makes_parents_and_sets_the_mode_of_a_new_file(daemon, work):
@@ -346,6 +358,8 @@ def test_delete(daemon, work):
         assert "success" in ok(daemon.http.delete(f"/filesystem/{path}"))["message"]
     assert sh("find . -mindepth 1", work).split() == ["./keep", "./keep/k"]
     refused(daemon.http.delete("/filesystem/d"), 404)
+    refused(daemon.http.delete("/filesystem/?recursive=true"), 422, "working directory")
+    assert (work / "keep/k").exists()
 
 
 def test_delete_enters_no_other_mount(daemon, work):
@@ -438,7 +452,8 @@ def test_recursive_tree(daemon, work):
 
 def test_copy_places_files_as_cp_does(daemon, work):
     prepare = """mkdir -p src/ro/deep into merge/src/ro; echo 1 >src/f; echo 2 >src/ro/deep/g; chmod 755 src/f
-        ln -s f src/link; mkfifo src/q; chmod 555 src/ro; echo old >merge/src/f; touch merge/src/own; echo old >old"""
+        ln -s f src/link; mkfifo src/q; chmod 555 src/ro; echo old >merge/src/f; touch merge/src/own; echo old >old
+        ln -s src/ro alias; mkdir other"""
     pairs = [
         ("src", "new"),
         ("src", "into"),
@@ -446,6 +461,7 @@ def test_copy_places_files_as_cp_does(daemon, work):
         ("src/f", "old"),
         ("src/link", "l"),
         ("src/ro/.", "into"),
+        ("alias/.", "other"),
     ]
     for side in ("ours", "theirs"):
         sh(f"mkdir {side}; cd {side}; {prepare}", work)

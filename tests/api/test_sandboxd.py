@@ -128,6 +128,37 @@ def test_a_move_to_another_mount_keeps_links_xattrs_and_sockets(daemon, work):
         assert sh(describe, work / "other/d") == before
 
 
+def test_a_symlink_never_replaces_the_file_that_it_leads_to(daemon, work):
+    sh("echo kept >f; ln -s f link; ln -s link far", work)
+    for source in ("link", "far"):
+        for action in ("move", "copy"):
+            reply = daemon.http.post(f"{FILES}{source}:{action}?destination=f&overwrite=true")
+            refused(reply, 400, "itself")
+    assert sh("cat far", work) == "kept\n"
+
+
+def test_a_move_tells_apart_files_of_two_layers_with_one_inode_number(daemon, work):
+    with (
+        mounted(work / "lower", "-t", "tmpfs", "lower") as lower,
+        mounted(work / "upper", "-t", "tmpfs", "upper") as upper,
+    ):
+        sh("mkdir d pad; echo low >d/a; ln d/a d/b", lower)
+        sh("mkdir top top/d; echo high >top/d/x; ln top/d/x top/d/y; mkdir work", upper)
+        assert (lower / "d/a").stat().st_ino == (upper / "top/d/x").stat().st_ino
+        layers = f"xino=off,lowerdir={lower},upperdir={upper}/top,workdir={upper}/work"
+        with mounted(work / "merged", "-t", "overlay", "-o", layers, "overlay"):
+            ok(daemon.http.post(f"{FILES}merged/d:move", params={"destination": "d"}))
+    assert sh("cat a b x y", work / "d").split() == ["low", "low", "high", "high"]
+
+
+def test_a_move_to_a_mount_without_hard_links_copies_them(flags, work):
+    sh("mkdir d; echo 1 >d/f; ln d/f d/g", work)
+    fault = ("strace", "-fqq", "-o/dev/null", "-einject=linkat:error=EPERM")
+    with mounted(work / "other", "-t", "tmpfs", "other"), serve(*flags, prefix=fault) as daemon:
+        ok(daemon.http.post(f"{FILES}d:move", params={"destination": "other/d"}))
+        assert sh("cat f g", work / "other/d") == "1\n1\n"
+
+
 def test_nothing_outside_the_root_can_be_reached(daemon, work, scratch):
     sh(
         f"""mkdir outside; echo secret >outside/f; cd work; echo ok >ok

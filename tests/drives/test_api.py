@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness import eventually, mounted, run
-from harness.daemon import ok, refused
+from harness.daemon import ok, refused, serve
 from harness.drive import attach, drive_mounts, server_of
 
 pytestmark = pytest.mark.usefixtures("unmount_leftovers")
@@ -134,6 +134,21 @@ def test_mounts_outlive_the_daemon_and_the_next_one_takes_over(local):
         assert daemon.get("/drives/mount") == mounts
         ok(daemon.http.delete(f"/drives/mount{alive}"))
         assert drive_mounts() == [str(killed)]
+
+
+def test_a_dead_mount_is_listed_and_does_not_spoil_a_watch(local):
+    parent = local.scratch / "parent"
+    with local.daemon() as first:
+        ok(attach(first, parent / "dead", drivePath=local.subpath))
+        first.crash()
+    os.kill(server_of(local.subpath), signal.SIGKILL)
+    eventually(lambda: run("stat", parent / "dead", check=False).returncode)
+    with serve() as daemon:
+        listed = daemon.get(f"/filesystem/{parent}")["subdirectories"]
+        assert [it["name"] for it in listed] == ["dead"]
+        with daemon.http.stream("GET", f"/watch/filesystem/{parent}/**") as events:
+            (parent / "new").touch()
+            assert '"new"' in next(line for line in events.iter_lines() if "CREATE" in line)
 
 
 def test_a_mount_that_hangs_holds_up_no_other(local):

@@ -208,4 +208,6 @@ def test_a_full_runtime_directory_leaves_the_tunnel(network):
             run("dd", "if=/dev/zero", f"of={network.state}/filler", check=False)
             refused(configure(daemon, network.config | {"mtu": 1300}), 500, "No space")
             assert eventually(network.seen_as, 20) == INSIDE
+            ok(daemon.http.delete("/network/tunnel"))
+            assert network.seen_as() == OUTSIDE
             (network.state / "filler").unlink()

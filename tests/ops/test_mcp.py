@@ -185,6 +185,9 @@ def test_changes_are_listed(site, image):
         assert kinds == {"/app/config": "modified", "/app/new": "added", "/app/old": "deleted"}
         cut = tools.call("sandboxListChanges", limit=1)
         assert len(cut["changes"]) == 1 and cut["total"] > listed["total"]
+        box.daemon.sh("rm -r /app")
+        gone = tools.call("sandboxListChanges", path="/app/config")["changes"]
+        assert [(it["path"], it["kind"]) for it in gone] == [("/app", "deleted")]
 
 
 def test_tools_have_only_the_workload_users_rights(flags, work):

@@ -17,6 +17,7 @@ from harness import SANDKEEP, eventually, run
 from harness.daemon import half_sent, ok, refused, serve
 from harness.proxy import proxy
 from harness.releases import build, get, outcome, release, release_server, upgrade
+from harness.sandboxd import pb, process_service, shell
 from harness.terminal import terminal
 from network import test_tunnel as tunnel
 
@@ -154,6 +155,19 @@ def test_a_write_that_does_not_end_is_not_cut_off(releases, flags, work):
             client.sendall(b"x" * (99999999 - (4 << 20)))
             assert client.recv(10) == b"HTTP/1.1 2"
         assert (work / "slow").stat().st_size == 99999999
+
+
+def test_a_failed_upgrade_gives_no_grpc_id_twice(releases, flags):
+    with serve(*flags, "--grpc-port", 0, "--shutdown-timeout", "100ms") as daemon:
+
+        def new_id():
+            call = process_service(daemon).Start(pb.StartRequest(config=shell("true")), timeout=60)
+            return next(call).init.process_id
+
+        assert new_id() == 1
+        with half_sent(daemon, "/v1/files/slow", b"x" * (4 << 20)):
+            assert "still writing" in upgrade(daemon, releases.publish("v2", release(2)))["error"]
+        assert new_id() == 2
 
 
 def test_requests_that_are_refused(releases, daemon, scratch):

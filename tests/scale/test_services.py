@@ -260,6 +260,20 @@ class Load:
 
 
 @pytest.mark.scale
+@pytest.mark.timeout(300)
+def test_a_stalled_body_is_given_up(daemon):
+    with ExitStack() as stack:
+        clients = []
+        for target in ("PUT /v1/files/f", "POST /process", "POST /mcp"):
+            client = socket.create_connection(("127.0.0.1", daemon.port), timeout=200)
+            head = f"{target} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{{"
+            stack.enter_context(client).sendall(head.encode())
+            clients.append(client)
+        for client in clients:
+            assert b"the request body stalled" in client.makefile("rb").read()
+
+
+@pytest.mark.scale
 @pytest.mark.timeout(1200)
 def test_ten_minutes_of_mixed_load_leave_memory_and_descriptors_flat(site, s3):
     files = "mkdir -p work/{tree,watched}; seq 999 | split -l2 - work/tree/; truncate -s8M work/big"

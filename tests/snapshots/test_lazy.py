@@ -4,6 +4,7 @@ import errno
 import mmap
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -89,6 +90,23 @@ def test_the_workload_starts_ahead_of_the_download_and_outlives_the_store(
         assert restore_status(sandbox)["downloaded"] == len(s3.read(key))
         s3.client.delete_object(Bucket=BUCKET, Key=key)
         assert_same(source.root, sandbox.root)
+
+
+def test_reads_that_wait_for_the_store_hold_up_no_other_request(site, image, s3, faulty, key):
+    release = threading.Event()
+    faulty.rule = lambda exchange: is_download(exchange) and release.wait(60)
+    url = s3.through(faulty.port).get_url(key)
+    with site.run(image, "--lazy", "--from", url) as sandbox, ThreadPoolExecutor(8) as pool:
+        http, large = sandbox.daemon.http, "/filesystem//new/large?download=true"
+        assert http.get(large, headers={"Range": "bytes=0-0"}).status_code == 206
+        faulty.rule = lambda _: release.wait(60)
+        try:
+            readers = [pool.submit(http.get, large) for _ in range(8)]
+            assert not wait(readers, 1).done
+            assert http.get("/health", timeout=10).is_success
+        finally:
+            release.set()
+        assert all(reader.result(60).is_success for reader in readers)
 
 
 def test_a_lazy_sandbox_behaves_like_a_restored_one(site, image, s3, key):

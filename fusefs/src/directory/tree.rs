@@ -7,7 +7,7 @@
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::sync::{Arc, LazyLock, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::{Mutex, RwLock};
 use rustix::fs::{
@@ -74,14 +74,15 @@ pub fn beneath(directory: impl AsFd, path: &[u8], flags: OFlags) -> Result<Owned
 
 pub fn reopen(fd: impl AsFd, flags: OFlags) -> Result<OwnedFd> {
     // Walking to this directory is half the cost of the open.
-    static DESCRIPTORS: LazyLock<Result<OwnedFd>> = LazyLock::new(|| {
-        fs::open(
-            "/proc/self/fd",
-            OFlags::PATH | OFlags::CLOEXEC,
-            Mode::empty(),
-        )
-    });
-    let descriptors = DESCRIPTORS.as_ref().map_err(|error| *error)?;
+    static DESCRIPTORS: OnceLock<OwnedFd> = OnceLock::new();
+    let descriptors = match DESCRIPTORS.get() {
+        Some(descriptors) => descriptors,
+        None => {
+            let flags = OFlags::PATH | OFlags::CLOEXEC;
+            let opened = fs::open("/proc/self/fd", flags, Mode::empty())?;
+            DESCRIPTORS.get_or_init(|| opened)
+        }
+    };
     fs::openat(
         descriptors,
         DecInt::from_fd(&fd),

@@ -21,7 +21,7 @@ use crate::api::form::Form;
 use crate::api::listing::{Directory, File};
 use crate::api::text::{http_date, lossy};
 use crate::api::transfer::{
-    Binary, DeleteQuery, FileForm, FilePath, checked_path, download, header_value, parse_mode,
+    Binary, DeleteQuery, FileForm, FilePath, FileRequest, checked_path, download, header_value,
 };
 use crate::daemon::Daemon;
 use crate::files::{Content, Disposition, Error, Files, Mode, Opened, Overwrite, Reach};
@@ -192,19 +192,10 @@ async fn stat_file(State(daemon): State<Arc<Daemon>>, FilePath(path): FilePath) 
     headers
 }
 
-#[derive(Default, Deserialize, ToSchema)]
-#[serde(rename_all = "camelCase", default)]
-struct FileRequest {
-    content: String,
-    is_directory: bool,
-    /// In octal, for a file or directory that is new.
-    permissions: String,
-}
-
 /// Write a file, or make a directory
 ///
 /// Parents are created. A symlink is followed, an existing file keeps its mode and owner, and a
-/// failed upload changes nothing.
+/// failed upload leaves the file as it was.
 #[utoipa::path(put, path = "/filesystem/{path}", tag = "filesystem", params(FilePath),
     request_body(content((FileRequest = "application/json"), (FileForm = "multipart/form-data"))),
     responses((status = 200, body = SuccessResponse), (status = "default", body = ErrorResponse)))]
@@ -228,25 +219,16 @@ async fn write_file(
             .await?;
         return Ok(success("Binary file uploaded successfully", shown));
     }
-    // Read as `{}`, a body that went missing would empty the file.
     if request.body().is_end_stream() {
         return Err(ApiError::bad_request("the request has no body"));
     }
     let Json(request) = Json::<FileRequest>::from_request(request, &()).await?;
-    let mode = parse_mode(&request.permissions)?;
-    if request.is_directory {
-        files
-            .change(Reach::Anywhere, move |it| it.make_dir(&path, mode, true))
-            .await?;
-        return Ok(success("Directory created successfully", shown));
-    }
-    let mode = mode.map_or(Mode::Usual, Mode::IfNew);
-    files
-        .change(Reach::Anywhere, move |it| {
-            it.write(&path, request.content.as_bytes(), mode)
-        })
-        .await?;
-    Ok(success("File created/updated successfully", shown))
+    let message = match request.is_directory {
+        true => "Directory created successfully",
+        false => "File created/updated successfully",
+    };
+    request.apply(files, path).await?;
+    Ok(success(message, shown))
 }
 
 /// Delete a file, a symlink or a directory
@@ -257,6 +239,11 @@ async fn delete_file(
     FilePath(path): FilePath,
     Query(query): Query<DeleteQuery>,
 ) -> ApiResult<Json<SuccessResponse>> {
+    // A client whose variable was unset sends this.
+    if path.as_os_str().is_empty() || path == Path::new(".") {
+        let refusal = "refusing to delete the working directory without its name";
+        return Err(Error::Unfit(refusal.into()).into());
+    }
     let path = Located::new(&daemon.files, path);
     let shown = path.text();
     let removal = daemon.files.change(Reach::Anywhere, move |it| {
@@ -303,7 +290,7 @@ async fn copy(
     let copying = daemon
         .files
         .change(Reach::Anywhere, move |scope| match copies_contents {
-            true => scope.copy(&source, &destination, overwrite),
+            true => scope.copy_contents(&source, &destination, overwrite),
             false => scope.copy(&source, &scope.placement(&source, &destination), overwrite),
         });
     copying.await.map_err(|error| match error {

@@ -10,9 +10,9 @@ use serde_json::json;
 use super::{Entry, NoArguments, Reply, tool};
 use crate::api::error::{ApiError, ApiResult};
 use crate::api::listing::{Directory, File};
-use crate::api::transfer::{checked_path, parse_mode};
+use crate::api::transfer::{FileRequest, checked_path};
 use crate::daemon::Daemon;
-use crate::files::{Mode, Reach};
+use crate::files::Reach;
 use crate::user::Owners;
 
 /// Of a file that goes into a reply whole.
@@ -63,16 +63,10 @@ struct Target {
 }
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
 struct Write {
     path: String,
-    #[serde(default)]
-    content: String,
-    /// In octal, for a file or directory that is new.
-    #[serde(default)]
-    permissions: String,
-    #[serde(default)]
-    is_directory: bool,
+    #[serde(flatten)]
+    request: FileRequest,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -114,22 +108,10 @@ async fn read(daemon: Arc<Daemon>, Target { path }: Target) -> Reply {
 }
 
 async fn write(daemon: Arc<Daemon>, asked: Write) -> Reply {
-    let (path, mode) = (
-        locate(&daemon, asked.path)?,
-        parse_mode(&asked.permissions)?,
-    );
+    let path = locate(&daemon, asked.path)?;
     let reply = json!({"path": path.to_string_lossy(), "message": "Written successfully"});
-    let writing = daemon
-        .files
-        .change(Reach::Anywhere, move |scope| match asked.is_directory {
-            true => scope.make_dir(&path, mode, true),
-            false => scope.write(
-                &path,
-                asked.content.as_bytes(),
-                mode.map_or(Mode::Usual, Mode::IfNew),
-            ),
-        });
-    Ok(writing.await.map(|()| reply)?)
+    asked.request.apply(&daemon.files, path).await?;
+    Ok(reply)
 }
 
 async fn edit(daemon: Arc<Daemon>, asked: Edit) -> Reply {

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use archive::export::Compression;
+use archive::tree::Change;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
@@ -57,7 +58,10 @@ async fn changes(daemon: Arc<Daemon>, asked: Changes) -> Reply {
     changes
         .iter_mut()
         .for_each(|change| change.path.insert(0, '/'));
-    changes.retain(|change| Path::new(&change.path).starts_with(&under));
+    changes.retain(|change| {
+        let took_it_along = change.kind == Change::Deleted && under.starts_with(&change.path);
+        took_it_along || Path::new(&change.path).starts_with(&under)
+    });
     let total = changes.len();
     changes.truncate(asked.limit.unwrap_or(USUAL_LIMIT));
     Ok(json!({"changes": changes, "total": total}))

@@ -180,8 +180,8 @@ impl<'a> Children<'a> {
             _ if received.signal == Signal::SIGCHLD => drop(self.reap()?),
             Some(command) if !received.from_terminal => kill(command, received.signal)?,
             None if received.asks_to_end() => {
-                // For a daemon alone that is the usual end. A command has not run yet.
-                let is_usual = self.init.command.is_empty();
+                // For a daemon alone that is the usual end, unless a command has yet to run.
+                let is_usual = self.init.command.is_empty() || self.host.has_seen(Event::Started);
                 (self.outcome).get_or_insert(if is_usual {
                     0
                 } else {
