@@ -31,6 +31,12 @@ def encode(config):
     return base64.encodebytes(json.dumps(config).encode() + b"\r\n").decode()
 
 
+def wireguard_listens():
+    """Not asked of `wg`, which deletes a socket that is bound but does not listen yet."""
+    with socket.socket(socket.AF_UNIX) as client:
+        return client.connect_ex("/run/wireguard/far0.sock") == 0
+
+
 @dataclass
 class Network:
     sandbox: tuple
@@ -83,7 +89,7 @@ def network(scratch):
             ip route add default via 198.51.100.1"""
         run(*sandbox, "sh", "-ec", script)
         stack.enter_context(background(*gateway, "wireguard-go", "-f", "far0"))
-        eventually(lambda: run(*gateway, "wg", "show", "far0", check=False).returncode == 0)
+        eventually(wireguard_listens)
         script = f"""ip address add 198.51.100.1/24 dev eth0; ip link set eth0 up
             ip address add {FAR} dev lo; ip address add 203.0.113.2 dev lo
             wg set far0 listen-port 4500 private-key {scratch}/key
