@@ -8,7 +8,7 @@ import pytest
 from anyio.from_thread import start_blocking_portal
 from mcp import Client, MCPError
 
-from harness import eventually, sh
+from harness import eventually, mounted, sh
 from harness.daemon import serve
 from harness.web import listener
 
@@ -134,6 +134,20 @@ def test_edits(tools, work):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(edit, range(8)))
     assert file.read_text() == "0,1,2,3,4,5,6,7,"
+
+
+def test_edits_side_by_side_of_a_lower_layers_files_all_hold(scratch):
+    sh("mkdir lower upper work; for n in $(seq 40); do echo abcdefgh >lower/$n; done", scratch)
+    layers = f"lowerdir={scratch}/lower,upperdir={scratch}/upper,workdir={scratch}/work"
+    with mounted(scratch / "root", "-t", "overlay", "-o", layers, "overlay") as root:
+        with serve() as daemon, connect(daemon) as tools, ThreadPoolExecutor(8) as pool:
+
+            def edit(file, old):
+                tools.call("fsEditFile", path=str(file), oldString=old, newString=old.upper())
+
+            for file in list(root.iterdir()):
+                list(pool.map(edit, [file] * 8, "abcdefgh"))
+                assert file.read_text() == "ABCDEFGH\n"
 
 
 def test_searches(tools, work):
