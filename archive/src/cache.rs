@@ -31,6 +31,7 @@ pub struct Cache {
     archives: Vec<Archive>,
     /// One for each archive, or none at all.
     copies: Vec<Copy>,
+    is_downloaded: AtomicBool,
     state: Mutex<State>,
     fetched: Condvar,
 }
@@ -55,6 +56,7 @@ impl Cache {
         Self {
             archives,
             copies: Vec::new(),
+            is_downloaded: false.into(),
             state: Mutex::default(),
             fetched: Condvar::new(),
         }
@@ -251,6 +253,12 @@ impl Cache {
             threads
                 .into_iter()
                 .try_for_each(|thread| thread.join().expect("no panic"))
-        })
+        })?;
+        self.is_downloaded.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    pub fn is_downloaded(&self) -> bool {
+        self.is_downloaded.load(Ordering::Relaxed)
     }
 }

@@ -42,10 +42,10 @@ pub(crate) struct Adapter<S: Store> {
 
 impl<S: Store> Adapter<S> {
     pub fn new(store: Arc<S>, options: &MountOptions) -> Self {
-        let profile = store.profile();
+        let (profile, asked) = (store.profile(), store.clone());
         Self {
             passthrough: (profile.backing_depth.is_some() && !options.no_passthrough).into(),
-            pace: pace::Pace::new(profile.backing_depth.is_some()).into(),
+            pace: pace::Pace::new(move || asked.is_local()).into(),
             store,
             profile,
             kernel: Kernel::default(),

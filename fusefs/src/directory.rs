@@ -173,6 +173,10 @@ impl Store for Directory {
         }
     }
 
+    fn is_local(&self) -> bool {
+        true
+    }
+
     fn lookup(&self, parent: Node, name: &OsStr) -> Result<Attr> {
         self.tree
             .refer(&*self.tree.directory(parent)?, parent, name)

@@ -128,6 +128,11 @@ pub trait Store: Send + Sync + 'static {
     type Listing: Send;
 
     fn profile(&self) -> Profile;
+
+    /// Whether it now does the work of a request itself, and waits for no other server.
+    fn is_local(&self) -> bool {
+        false
+    }
     fn lookup(&self, parent: Node, name: &OsStr) -> Result<Attr>;
     fn getattr(&self, node: Node) -> Result<Attr>;
     fn readlink(&self, node: Node) -> Result<OsString>;

@@ -120,6 +120,10 @@ impl Store for View {
         }
     }
 
+    fn is_local(&self) -> bool {
+        self.cache.is_downloaded()
+    }
+
     fn lookup(&self, parent: Node, name: &OsStr) -> Result<Attr> {
         let children = self.children(parent);
         let found = children

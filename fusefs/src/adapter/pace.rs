@@ -23,10 +23,10 @@ const SLOW: Duration = Duration::from_millis(2);
 /// How long callers count as several, and the mount as in use, after the last sign of it.
 const MEMORY: Duration = Duration::from_millis(10);
 
-#[derive(Default)]
 pub struct Pace {
     device: OnceLock<OwnedFd>,
-    escort: Option<Escort>,
+    is_local: Box<dyn Fn() -> bool + Send + Sync>,
+    escort: Escort,
     state: Mutex<State>,
     reserve: Condvar,
     lookout: Condvar,
@@ -76,12 +76,20 @@ fn is_within(time: Option<Instant>, span: Duration) -> bool {
 }
 
 impl Pace {
-    /// An escort pays only where the server does the work itself, and waits for no other.
-    pub fn new(is_local: bool) -> Self {
+    pub fn new(is_local: impl Fn() -> bool + Send + Sync + 'static) -> Self {
         Self {
-            escort: is_local.then(Escort::start),
-            ..Self::default()
+            device: OnceLock::new(),
+            is_local: Box::new(is_local),
+            escort: Escort::start(),
+            state: Mutex::default(),
+            reserve: Condvar::new(),
+            lookout: Condvar::new(),
         }
+    }
+
+    /// It pays only while the store is local.
+    fn escort(&self) -> Option<&Escort> {
+        (self.is_local)().then_some(&self.escort)
     }
 
     pub fn watch(&self, device: OwnedFd) {
@@ -101,7 +109,7 @@ impl Pace {
             state.last_crowd = state.last_request;
         }
         if !is_within(state.last_crowd, MEMORY) {
-            self.escort.iter().for_each(|it| it.note(state.last_caller));
+            self.escort().inspect(|it| it.note(state.last_caller));
         } else if state.listeners == 0 && state.resting > 0 {
             (state.listeners, state.summoned, state.resting) =
                 (1, state.summoned + 1, state.resting - 1);
@@ -158,7 +166,7 @@ impl Drop for Serving<'_> {
         }
         state.listeners += 1;
         drop(state);
-        if !is_crowded && !self.0.escort.as_ref().is_some_and(Escort::is_this_thread) {
+        if !is_crowded && !self.0.escort().is_some_and(Escort::is_this_thread) {
             self.0.keep_vigil();
         }
     }
