@@ -118,12 +118,14 @@ pub(crate) fn stamp(status: &Statx, in_upper: bool) -> Stamp {
     }
 }
 
-/// Everything about `name` in `dir` but its bytes and its hard links.
+/// Everything about `name` in `dir` but its bytes and its hard links. A file that `may_be_copied_up`
+/// can have more than `xattrs`, since an overlay hides its own.
 pub(crate) fn describe(
     dir: impl AsFd,
     name: &[u8],
     status: &Statx,
     xattrs: Xattrs,
+    may_be_copied_up: bool,
 ) -> io::Result<Entry> {
     let mut rare = Rare {
         xattrs,
@@ -134,7 +136,8 @@ pub(crate) fn describe(
         FileType::RegularFile => {
             size = status.stx_size;
             // Holes can hide behind a block of xattrs, or those set aside past a large file's end.
-            let may_hide_holes = (size > 0 && !rare.xattrs.is_empty()) || size >= 256 * 1024;
+            let may_have_xattrs = may_be_copied_up || !rare.xattrs.is_empty();
+            let may_hide_holes = (size > 0 && may_have_xattrs) || size >= 256 * 1024;
             if status.stx_blocks.saturating_mul(512) < size || may_hide_holes {
                 rare.extents = extents(&open_file(dir, name)?, size)?;
             }

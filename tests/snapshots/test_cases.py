@@ -100,11 +100,16 @@ def test_a_huge_hole_costs_nothing(start):
     assert box.sh("tail -c 4 h") == "end\n"
 
 
-def test_a_hole_is_found_behind_a_block_of_xattrs(site):
-    image, archive = site.tree("touch old"), site.base / "a.tar"
-    source, target = (site.overlay(image, storage=site.ext4()) for _ in range(2))
+@pytest.mark.parametrize("hidden", [False, True])
+def test_a_hole_is_found_behind_a_block_of_xattrs(site, hidden):
+    # The image's xattr fills the inode, so the overlay's own goes to a block, and stays there.
+    image = pack(site.tree(f"echo data >old; setfattr -n trusted.a -v {'x' * 60} old"))
+    archive, target = site.base / "a.tar", site.overlay(image, storage=site.ext4())
+    source = site.overlay(image, storage=site.ext4(), hidden=hidden)
     source.sh(f"truncate -s 4011 hole; setfattr -n trusted.large -v {'x' * 900} hole")
-    sandkeep("export", source.root, archive)
+    source.sh("truncate -s 1 old; : >old; truncate -s 4011 old; setfattr -x trusted.a old")
+    assert (source.root / "old").stat().st_blocks == 8
+    source.sandkeep("export", source.root, archive)
     sandkeep("restore", archive, target.root)
     assert_same(source.root, target.root)
 

@@ -51,6 +51,7 @@ pub(super) fn root(layers: &Layers) -> io::Result<Entry> {
         b".",
         &dir::stat(live, b"")?,
         comparer.xattrs(live, b".")?,
+        false,
     )?;
     if !entry.same_metadata(&comparer.describe_pristine(image, b".", &dir::stat(image, b"")?)?) {
         entry.change = Change::Modified;
@@ -129,7 +130,9 @@ impl<'a> Comparer<'a> {
             || self.live_xattrs(live.dir, name, dir::stamp(&live.status, false)),
             Ok,
         )?;
-        let mut entry = dir::describe(live.dir, name, &live.status, xattrs)?;
+        let may_be_copied_up =
+            !in_upper && !untouched && (pristine.is_some() || self.directory.upper.is_some());
+        let mut entry = dir::describe(live.dir, name, &live.status, xattrs, may_be_copied_up)?;
         entry.stamp.in_upper = in_upper;
         entry.change = match pristine {
             None => Change::Added,
@@ -269,7 +272,7 @@ impl<'a> Comparer<'a> {
         if let Some(prefix) = self.directory.layers.private_xattrs {
             xattrs.retain(|(key, _)| !key.starts_with(prefix));
         }
-        dir::describe(image, name, status, xattrs)
+        dir::describe(image, name, status, xattrs, false)
     }
 
     fn live_xattrs(&mut self, dir: BorrowedFd, name: &[u8], stamp: Stamp) -> io::Result<Xattrs> {

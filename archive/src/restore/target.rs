@@ -77,7 +77,7 @@ impl Target {
                 rustix::process::fchdir(image)?;
                 let mut xattrs = xattrs::here(b".")?;
                 xattrs.retain(|(name, _)| !name.starts_with(xattrs::TRUSTED_OVERLAY));
-                dir::describe(image, b".", &dir::stat(image, b"")?, xattrs)
+                dir::describe(image, b".", &dir::stat(image, b"")?, xattrs, false)
             };
             self.finish_directory(b"", &describe().doing("read", &image.name)?, Prior::Unknown)
         })
