@@ -23,7 +23,7 @@ use crate::terminal::{self, Terminals};
 use crate::upgrade::{self, Handover, Upgrades};
 use crate::user::User;
 use crate::variables;
-use runtime_dir::RuntimeDir;
+pub use runtime_dir::RuntimeDir;
 
 const STARTUP: &str = "startup";
 /// The time between SIGTERM and SIGKILL at shutdown.

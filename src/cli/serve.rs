@@ -15,13 +15,14 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::api::{Access, AccessOptions, Server, listen};
-use crate::daemon::{self, Daemon};
+use crate::daemon::{self, Daemon, RuntimeDir};
 use crate::process::init;
 use crate::upgrade::Handover;
 use crate::{duration, logging};
 
 const REST_PORT: u16 = 8080;
 const GRPC_PORT: u16 = 9090;
+const MOST_PORTS_PASSED_OVER: usize = 64;
 
 #[derive(Args)]
 #[group(skip)]
@@ -150,7 +151,7 @@ impl Command {
         let bind = |port| {
             let address = SocketAddr::new(host, port);
             let listener =
-                listen(address).with_context(|| format!("cannot listen on {address}"))?;
+                listen_afresh(address).with_context(|| format!("cannot listen on {address}"))?;
             Ok(listener.into_std()?.into())
         };
         let rest_port = self.port.or(self.rest_port).unwrap_or(REST_PORT);
@@ -224,6 +225,20 @@ impl Command {
         daemon.shut_down().await;
         server.drain(self.shutdown_timeout).await;
         Ok(())
+    }
+}
+
+/// For port 0, passes over those of earlier daemons, whose processes and variables this would inherit.
+fn listen_afresh(address: SocketAddr) -> std::io::Result<TcpListener> {
+    // Held, so that the kernel offers others.
+    let mut passed_over = Vec::new();
+    loop {
+        let listener = listen(address)?;
+        let is_taken = address.port() == 0 && RuntimeDir::exists_for(listener.local_addr()?.port());
+        if !is_taken || passed_over.len() == MOST_PORTS_PASSED_OVER {
+            return Ok(listener);
+        }
+        passed_over.push(listener);
     }
 }
 

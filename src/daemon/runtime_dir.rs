@@ -18,11 +18,11 @@ impl RuntimeDir {
     pub fn open(chosen: Option<PathBuf>, port: u16) -> anyhow::Result<Self> {
         let path = match chosen {
             Some(path) => prepare(&std::path::absolute(path)?)?,
-            // A pod may give the daemon neither root nor a writable /run.
-            None => prepare(format!("/run/sandkeep/{port}").as_ref()).or_else(|_| {
-                prepare(format!("/dev/shm/sandkeep-{}-{port}", geteuid().as_raw()).as_ref())
-                    .context("no place for logs and state; name one with --runtime-dir")
-            })?,
+            None => {
+                let [usual, spare] = defaults(port);
+                (prepare(&usual).or_else(|_| prepare(&spare)))
+                    .context("no place for logs and state; name one with --runtime-dir")?
+            }
         };
         let lock = File::open(&path)?;
         lock.try_lock().ok().with_context(|| {
@@ -31,6 +31,17 @@ impl RuntimeDir {
         })?;
         Ok(Self { path, _lock: lock })
     }
+
+    /// Whether a daemon on `port` has left its state in the default place.
+    pub fn exists_for(port: u16) -> bool {
+        defaults(port).iter().any(|path| path.exists())
+    }
+}
+
+/// A pod may give the daemon neither root nor a writable /run.
+fn defaults(port: u16) -> [PathBuf; 2] {
+    let spare = format!("/dev/shm/sandkeep-{}-{port}", geteuid().as_raw());
+    [format!("/run/sandkeep/{port}").into(), spare.into()]
 }
 
 fn prepare(path: &Path) -> anyhow::Result<PathBuf> {

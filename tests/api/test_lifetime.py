@@ -16,6 +16,16 @@ def children(pid):
     return [int(word) for word in run("pgrep", "-P", pid, check=False).stdout.split()]
 
 
+def test_any_free_port_is_not_that_of_an_earlier_daemon():
+    with mounted(Path("/run/sandkeep"), "-t", "tmpfs", "state") as states:
+        earlier = {port for port in range(1024, 65536) if port % 3}
+        for port in earlier:
+            (states / str(port)).mkdir()
+        for _ in range(10):
+            with serve() as daemon:
+                assert daemon.port not in earlier
+
+
 def test_processes_outlive_a_crash_with_their_output_and_exit_codes(scratch):
     def when(name):
         return f"until [ -e {scratch}/{name} ]; do sleep 0.01; done"
