@@ -37,7 +37,7 @@ pub struct Options {
     user: Option<String>,
     /// Private directory for logs and state [default: /run/sandkeep/PORT]
     #[arg(long, value_name = "DIR")]
-    runtime_dir: Option<PathBuf>,
+    pub runtime_dir: Option<PathBuf>,
     /// Prefix of the variables that /v1/metadata shows
     #[arg(long, value_name = "PREFIX", default_value = "SANDBOX_")]
     metadata_env_prefix: String,

@@ -2,6 +2,7 @@
 //! `fusefs` and `archive` libraries.
 
 mod api;
+mod claim;
 mod cli;
 mod codegen;
 mod daemon;

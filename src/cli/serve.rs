@@ -18,7 +18,7 @@ use crate::api::{Access, AccessOptions, Server, listen};
 use crate::daemon::{self, Daemon, RuntimeDir};
 use crate::process::init;
 use crate::upgrade::Handover;
-use crate::{duration, logging};
+use crate::{claim, duration, logging};
 
 const REST_PORT: u16 = 8080;
 const GRPC_PORT: u16 = 9090;
@@ -148,15 +148,20 @@ impl Command {
             (None, false) => Ipv4Addr::LOCALHOST.into(),
             (Some(host), _) => resolve(host)?,
         };
-        let bind = |port| {
+        let bind = |port, names_state: bool| {
             let address = SocketAddr::new(host, port);
-            let listener =
-                listen_afresh(address).with_context(|| format!("cannot listen on {address}"))?;
+            let listener = match port {
+                0 if names_state => listen_afresh(address),
+                _ => claim::patiently(|| listen(address)),
+            };
+            let listener = listener.with_context(|| format!("cannot listen on {address}"))?;
             Ok(listener.into_std()?.into())
         };
         let rest_port = self.port.or(self.rest_port).unwrap_or(REST_PORT);
         let grpc_port = self.grpc_port.or(self.port.is_none().then_some(GRPC_PORT));
-        [rest_port].into_iter().chain(grpc_port).map(bind).collect()
+        let rest = bind(rest_port, self.daemon.runtime_dir.is_none());
+        let grpc = grpc_port.into_iter().map(|port| bind(port, false));
+        [rest].into_iter().chain(grpc).collect()
     }
 
     /// `handover` is taken once this daemon has come far enough not to need a way back.
@@ -228,13 +233,13 @@ impl Command {
     }
 }
 
-/// For port 0, passes over those of earlier daemons, whose processes and variables this would inherit.
+/// Takes any free port but those of earlier daemons, whose processes and variables this would inherit.
 fn listen_afresh(address: SocketAddr) -> std::io::Result<TcpListener> {
     // Held, so that the kernel offers others.
     let mut passed_over = Vec::new();
     loop {
         let listener = listen(address)?;
-        let is_taken = address.port() == 0 && RuntimeDir::exists_for(listener.local_addr()?.port());
+        let is_taken = RuntimeDir::exists_for(listener.local_addr()?.port());
         if !is_taken || passed_over.len() == MOST_PORTS_PASSED_OVER {
             return Ok(listener);
         }

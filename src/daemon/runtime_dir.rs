@@ -24,8 +24,7 @@ impl RuntimeDir {
                     .context("no place for logs and state; name one with --runtime-dir")?
             }
         };
-        let lock = File::open(&path)?;
-        lock.try_lock().ok().with_context(|| {
+        let lock = crate::claim::folder(&path)?.with_context(|| {
             let path = path.display();
             format!("another daemon is using {path}; give this one its own --runtime-dir")
         })?;

@@ -1,8 +1,11 @@
 """Starting, crashing and stopping the daemon itself."""
 
+import fcntl
 import os
 import signal
+import socket
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
@@ -130,8 +133,10 @@ def test_the_startup_command_runs_once_and_prints_to_the_daemons_log(scratch):
     [
         "-port PORT -disable-telemetry",
         "--p=PORT --disable-telemetry=true",
-        "-rest-port=PORT -grpc-port 0 -listen-host localhost -shutdown-timeout 1m30s"
-        " -http-idle-timeout=0 -stream-chunk-size 4096 -zap-devel -zap-log-level debug",
+        (
+            "-rest-port=PORT -grpc-port 0 -listen-host localhost -shutdown-timeout 1m30s"
+            " -http-idle-timeout=0 -stream-chunk-size 4096 -zap-devel -zap-log-level debug"
+        ),
     ],
 )
 def test_upstream_command_lines_work_with_no_subcommand(flags):
@@ -144,12 +149,28 @@ def test_upstream_command_lines_work_with_no_subcommand(flags):
 
 
 def test_state_is_private_and_on_a_tmpfs(scratch):
-    with mounted(scratch / "disk", "-t", "ramfs", "disk") as disk:
-        with serve("--runtime-dir", disk / "state"):
-            assert run("stat", "-f", "-c%T", disk / "state").stdout == "tmpfs\n"
-            assert (disk / "state").stat().st_mode & 0o777 == 0o700
-            second = sandkeep("serve", "-p", 0, "--runtime-dir", disk / "state", check=False)
-            assert "another daemon is using" in second.stderr
+    with (
+        mounted(scratch / "disk", "-t", "ramfs", "disk") as disk,
+        serve("--runtime-dir", disk / "state"),
+    ):
+        assert run("stat", "-f", "-c%T", disk / "state").stdout == "tmpfs\n"
+        assert (disk / "state").stat().st_mode & 0o777 == 0o700
+        second = sandkeep("serve", "-p", 0, "--runtime-dir", disk / "state", check=False)
+        assert "another daemon is using" in second.stderr
+
+
+@pytest.mark.parametrize("held", ["folder", "port"])
+def test_a_start_outwaits_what_a_killed_daemon_still_holds(scratch, held):
+    """A child that it was starting has copies of its descriptors for a moment."""
+    with ExitStack() as stack:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port, folder = listener.getsockname()[1], os.open(scratch, os.O_RDONLY)
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            copy = folder if held == "folder" else listener.fileno()
+            stack.enter_context(background("sleep", 0.7, pass_fds=[copy]))
+            os.close(folder)
+        with serve("--port", port, "--runtime-dir", scratch) as daemon:
+            assert daemon.get("/health")["status"] == "ok"
 
 
 def test_a_taken_port_is_named(daemon):

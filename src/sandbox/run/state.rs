@@ -8,7 +8,7 @@ use anyhow::{Context, bail, ensure};
 use archive::layers::Image;
 use serde::{Deserialize, Serialize};
 
-use crate::state_file;
+use crate::{claim, state_file};
 
 const VERSION: u32 = 1;
 
@@ -35,9 +35,7 @@ impl State {
     ) -> anyhow::Result<Self> {
         let name = path.display();
         fs::create_dir_all(path).with_context(|| format!("cannot create {name}"))?;
-        let lock = File::open(path)?;
-        lock.try_lock()
-            .ok()
+        let lock = claim::folder(path)?
             .with_context(|| format!("another sandbox is running from {name}"))?;
         let state = Self {
             path: path.canonicalize()?,
