@@ -58,7 +58,7 @@ def command(*argv: object, **options: Any) -> Callable[[], Peak]:
             words = ["time", "-o", usage.name, "-f", "%M", *map(str, argv)]
             # With a timeout Python polls for the exit, which blurs short runs. The suite has one.
             quiet: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
-            done = subprocess.run(words, stderr=subprocess.PIPE, **(quiet | options))
+            done = subprocess.run(words, stderr=subprocess.PIPE, check=False, **(quiet | options))
             assert done.returncode == 0, f"{argv}: {done.stderr}"
             return Peak(int(usage.read()) / 1024)
 
@@ -83,7 +83,7 @@ def cpu_seconds(servers: Sequence[int]) -> float:
 
 
 def children(pid: int) -> list[int]:
-    found = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True, timeout=30)
+    found = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True, timeout=30, check=False)
     return [int(child) for child in found.stdout.split()]
 
 

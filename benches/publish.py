@@ -56,8 +56,10 @@ def main() -> None:
     draw(rows)
     counts = Counter(row.verdict for row in rows if row.verdict)
     parts = [
-        f"Of {counts.total()} rows with a target, {counts['met']} meet it, "
-        f"{counts['at the floor']} are at the floor, and {counts['missed']} miss it.",
+        (
+            f"Of {counts.total()} rows with a target, {counts['met']} meet it, "
+            f"{counts['at the floor']} are at the floor, and {counts['missed']} miss it."
+        ),
         f"![Speed-ups beside their targets]({CHART.name})",
     ]
     for title, section in by_section(rows).items():

@@ -17,9 +17,11 @@ def pytest_sessionstart():
 
 @contextmanager
 def fresh_tmpfs():
-    with tempfile.TemporaryDirectory(dir="/run") as path:
-        with mounted(Path(path), "-t", "tmpfs", "-o", "mode=755,nr_inodes=0", "scratch"):
-            yield Path(path)
+    with (
+        tempfile.TemporaryDirectory(dir="/run") as path,
+        mounted(Path(path), "-t", "tmpfs", "-o", "mode=755,nr_inodes=0", "scratch"),
+    ):
+        yield Path(path)
 
 
 @pytest.fixture

@@ -162,8 +162,8 @@ def test_the_workload_users_rights_hold(provider, scratch):
 
 
 def test_the_sdk_drives_both(provider, scratch):
-    provider.answer = (
-        lambda call: rank_by_content(call) if "rank" in call.path else (200, {"mergedCode": "0.8"})
+    provider.answer = lambda call: (
+        rank_by_content(call) if "rank" in call.path else (200, {"mergedCode": "0.8"})
     )
 
     async def drive(box):

@@ -26,7 +26,7 @@ def test_every_link_leads_somewhere():
 
 def test_every_guarantee_names_a_test_that_exists():
     page = (REPO / "docs/guarantees.md").read_text().partition("## Running them")[0]
-    rows = re.findall(r"^\| (?!Guarantee).* \| (.*) \|$", page, re.M)
+    rows = re.findall(r"^\| (?!Guarantee).* \| (.*) \|$", page, re.MULTILINE)
     assert len(rows) > 30
     for row in rows:
         named = re.findall(r"\[`(\w+)`\]\((.*?)\)", row)

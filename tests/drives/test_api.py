@@ -112,7 +112,7 @@ def test_a_dead_mount_is_replaced_unasked(share):
         (path / "f").write_text("kept")
         for _ in range(2):
             os.kill(server := server_of(share.subpath), signal.SIGKILL)
-            eventually(lambda: not Path(f"/proc/{server}").exists() and serves(path))  # noqa: B023
+            eventually(lambda: not Path(f"/proc/{server}").exists() and serves(path))
         ok(attach(daemon, path, drivePath=share.subpath))
         assert drive_mounts() == [str(path)] and len(daemon.get("/drives/mount")["mounts"]) == 1
         run("umount", path)

@@ -17,7 +17,7 @@ from harness.daemon import ok, refused
 from harness.drive import attach, drive_mounts, server_of, servers_of
 from harness.ledger import Ledger
 
-ROUNDS = range(4 * int(os.environ.get("SEEDS", 2)))
+ROUNDS = range(4 * int(os.environ.get("SEEDS", "2")))
 DEAD = (errno.ENOTCONN, errno.ECONNABORTED)
 
 pytestmark = pytest.mark.usefixtures("unmount_leftovers")
@@ -156,7 +156,7 @@ def test_a_daemon_killed_while_it_changes_mounts_leaves_none_unknown(local, call
     must_stay = False
     for seed in [*ROUNDS, None]:
         with local.daemon() as daemon:
-            (listed,) = eventually(lambda: is_settled(daemon))  # noqa: B023
+            (listed,) = eventually(lambda: is_settled(daemon))
             assert listed or not must_stay
             if listed:
                 assert_nothing_is_left(daemon, local, path)

@@ -63,7 +63,7 @@ def test_times_keep_their_nanoseconds(share):
 
 
 def test_a_long_listing_is_complete_while_it_is_being_emptied(share):
-    mount, count = share.serve(), int(os.environ.get("ENTRIES", 1300))
+    mount, count = share.serve(), int(os.environ.get("ENTRIES", "1300"))
     root, names = mount.path, {f"file-{number}" for number in range(count)}
     for name in names:
         (root / name).touch(exist_ok=False)

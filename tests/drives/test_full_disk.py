@@ -11,7 +11,7 @@ from harness import mounted, sh
 from harness.drive import drive
 from harness.ledger import Ledger
 
-ROUNDS = range(int(os.environ.get("SEEDS", 2)))
+ROUNDS = range(int(os.environ.get("SEEDS", "2")))
 
 
 @contextmanager

@@ -114,7 +114,7 @@ def choose(rng, model):
     )
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 2))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "2"))))
 def test_random_operations_match_a_plain_directory(share, scratch, seed):
     rng = random.Random(seed)
     (scratch / "model").mkdir()

@@ -218,7 +218,7 @@ def test_fsync_reaches_the_disk_also_for_what_was_closed_earlier(remote):
         eventually(lambda: re.search(r"sync\(\d+<\S*drv-data_\d+\.dat>", trace.read_text()))
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 2))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "2"))))
 def test_stalls_resets_and_garbage_change_no_result(remote, seed, count_faults):
     """Writes through one faulty link, and reads through another."""
     hosts, ledger = (remote.host(), remote.host()), Ledger(seed, sizes=(1, 900, 70_000, 300_000))

@@ -106,8 +106,10 @@ def test_chunks_are_freed_when_nothing_needs_them_and_no_sooner(remote):
         sh("rm open; ln linked other; ln linked third; rm third; echo x >x; mv x linked", root)
         sh("echo new >rewritten; rm removed; ln last twin; rm last twin", root)
         eventually(
-            lambda: not any(
-                is_stored(remote, chunks[name]) for name in ("rewritten", "removed", "last")
+            lambda: (
+                not any(
+                    is_stored(remote, chunks[name]) for name in ("rewritten", "removed", "last")
+                )
             )
         )
         assert is_stored(remote, chunks["open"]) and is_stored(remote, chunks["linked"])

@@ -101,7 +101,7 @@ def test_exactly_one_exclusive_creation_wins(share, make):
                 pass
         return won
 
-    assert sorted(sum(on_both(share.pair(), claim), [])) == list(range(100))
+    assert sorted(it for won in on_both(share.pair(), claim) for it in won) == list(range(100))
 
 
 def test_writers_of_different_ranges_keep_each_others_bytes(share):
@@ -232,7 +232,7 @@ def test_a_directory_moved_out_of_the_subpath_is_out_of_reach(share):
             lambda: os.open("new", os.O_CREAT, dir_fd=held),
             lambda: os.unlink("secret", dir_fd=held),
             lambda: os.mkdir("new", dir_fd=held),
-            lambda: open(part / "d/secret"),
+            lambda: (part / "d/secret").read_bytes(),
         ):
             with pytest.raises(OSError):
                 reach()

@@ -14,7 +14,7 @@ T = TypeVar("T")
 REPO = Path(__file__).resolve().parents[2]
 SANDKEEP = os.environ.get("SANDKEEP", "sandkeep")
 # Multiplies the longest waits, for an emulated CPU.
-PATIENCE = int(os.environ.get("SANDKEEP_PATIENCE", 1))
+PATIENCE = int(os.environ.get("SANDKEEP_PATIENCE", "1"))
 
 
 def run(*argv: object, check: bool = True, **options: Any) -> subprocess.CompletedProcess[Any]:
@@ -24,7 +24,7 @@ def run(*argv: object, check: bool = True, **options: Any) -> subprocess.Complet
         defaults["errors"] = "surrogateescape"
     if "input" not in options:
         defaults["stdin"] = subprocess.DEVNULL
-    done = subprocess.run([str(arg) for arg in argv], **(defaults | options))
+    done = subprocess.run([str(arg) for arg in argv], check=False, **(defaults | options))
     assert not check or done.returncode == 0, f"{argv} exited {done.returncode}: {done.stderr}"
     return done
 

@@ -39,7 +39,7 @@ class Cluster:
         self.start_filer()
 
     def _start(self, command: str, *flags: str) -> subprocess.Popen[Any]:
-        log = self._stack.enter_context(open(self.home / f"{command}.log", "a"))
+        log = self._stack.enter_context((self.home / f"{command}.log").open("a"))
         argv = ("weed", "-logtostderr", command, "-ip=127.0.0.1", "-ip.bind=127.0.0.1", *flags)
         return self._stack.enter_context(background(*argv, cwd=self.home, stdout=log, stderr=log))
 

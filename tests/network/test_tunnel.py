@@ -209,11 +209,13 @@ def test_a_boot_tunnel_that_failed_is_tried_again_at_the_next_start(network):
 
 
 def test_a_full_runtime_directory_leaves_the_tunnel(network):
-    with mounted(network.state, "-t", "tmpfs", "-o", "size=4m,mode=700", "state"):
-        with network.serve(BL_NETWORKING_CONFIG=encode(network.config)) as daemon:
-            run("dd", "if=/dev/zero", f"of={network.state}/filler", check=False)
-            refused(configure(daemon, network.config | {"mtu": 1300}), 500, "No space")
-            assert eventually(network.seen_as, 20) == INSIDE
-            ok(daemon.http.delete("/network/tunnel"))
-            assert network.seen_as() == OUTSIDE
-            (network.state / "filler").unlink()
+    with (
+        mounted(network.state, "-t", "tmpfs", "-o", "size=4m,mode=700", "state"),
+        network.serve(BL_NETWORKING_CONFIG=encode(network.config)) as daemon,
+    ):
+        run("dd", "if=/dev/zero", f"of={network.state}/filler", check=False)
+        refused(configure(daemon, network.config | {"mtu": 1300}), 500, "No space")
+        assert eventually(network.seen_as, 20) == INSIDE
+        ok(daemon.http.delete("/network/tunnel"))
+        assert network.seen_as() == OUTSIDE
+        (network.state / "filler").unlink()

@@ -39,9 +39,11 @@ class Tools:
 
 @contextmanager
 def connect(daemon, **options):
-    with start_blocking_portal() as portal:
-        with portal.wrap_async_context_manager(Client(f"{daemon.url}/mcp", **options)) as client:
-            yield Tools(portal, client)
+    with (
+        start_blocking_portal() as portal,
+        portal.wrap_async_context_manager(Client(f"{daemon.url}/mcp", **options)) as client,
+    ):
+        yield Tools(portal, client)
 
 
 @pytest.fixture
@@ -139,15 +141,19 @@ def test_edits(tools, work):
 def test_edits_side_by_side_of_a_lower_layers_files_all_hold(scratch):
     sh("mkdir lower upper work; for n in $(seq 40); do echo abcdefgh >lower/$n; done", scratch)
     layers = f"lowerdir={scratch}/lower,upperdir={scratch}/upper,workdir={scratch}/work"
-    with mounted(scratch / "root", "-t", "overlay", "-o", layers, "overlay") as root:
-        with serve() as daemon, connect(daemon) as tools, ThreadPoolExecutor(8) as pool:
+    with (
+        mounted(scratch / "root", "-t", "overlay", "-o", layers, "overlay") as root,
+        serve() as daemon,
+        connect(daemon) as tools,
+        ThreadPoolExecutor(8) as pool,
+    ):
 
-            def edit(file, old):
-                tools.call("fsEditFile", path=str(file), oldString=old, newString=old.upper())
+        def edit(file, old):
+            tools.call("fsEditFile", path=str(file), oldString=old, newString=old.upper())
 
-            for file in list(root.iterdir()):
-                list(pool.map(edit, [file] * 8, "abcdefgh"))
-                assert file.read_text() == "ABCDEFGH\n"
+        for file in list(root.iterdir()):
+            list(pool.map(edit, [file] * 8, "abcdefgh"))
+            assert file.read_text() == "ABCDEFGH\n"
 
 
 def test_searches(tools, work):

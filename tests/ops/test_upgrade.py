@@ -97,9 +97,11 @@ def test_nothing_is_lost_in_two_upgrades(releases, token_flags, scratch, work):
             tty.expect("set 42")
             tty.enter("echo still $kept", "still 42")
         assert get(daemon, "/process")["code"] == "UNAUTHENTICATED"
-        with grpc.insecure_channel(f"127.0.0.1:{daemon.grpc_port}") as channel:
-            with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
-                channel.unary_unary("/process.v1.ProcessService/Execute")(b"", timeout=10)
+        with (
+            grpc.insecure_channel(f"127.0.0.1:{daemon.grpc_port}") as channel,
+            pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"),
+        ):
+            channel.unary_unary("/process.v1.ProcessService/Execute")(b"", timeout=10)
         states = ("ps", "-o", "stat=", "--ppid", daemon.process.pid)
         eventually(lambda: "Z" not in run(*states).stdout)
 

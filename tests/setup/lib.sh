@@ -51,7 +51,7 @@ install_everything() {
   ((EUID == 0)) || die "run this as root: it mounts overlays and FUSE filesystems"
   mkdir -p "$SANDKEEP_TOOLS"/{bin,stamps}
   need_debian g++ python3-venv iproute2 util-linux procps curl tini
-  need_python pytest==8.4.2 pytest-timeout==2.4.0 httpx==0.28.1
+  need_python pytest==9.2.0 pytest-timeout==2.4.0 httpx==0.29.0
   local needs
   for needs in tests/*/needs.sh; do
     # shellcheck source=/dev/null

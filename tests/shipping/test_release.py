@@ -51,7 +51,9 @@ def test_every_command_has_a_man_page_with_its_flags(release):
     for command in {*commands(), "drive mount"} - {"help"}:
         page = pages / f"sandkeep-{command.replace(' ', '-')}.1.gz"
         text = run("man", "--local-file", page, env=os.environ | {"MANWIDTH": "999"}).stdout
-        flags = re.findall(r"^ +(?:-., )?(--[\w-]+)", sandkeep(*command.split(), "-h").stdout, re.M)
+        flags = re.findall(
+            r"^ +(?:-., )?(--[\w-]+)", sandkeep(*command.split(), "-h").stdout, re.MULTILINE
+        )
         assert flags and all(flag in text for flag in flags), page
     assert not list(pages.glob("*-keep.*")) and not list(pages.glob("*-init.*"))
 

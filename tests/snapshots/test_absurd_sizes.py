@@ -63,9 +63,7 @@ ARCHIVES = {
     "a manifest of 200 MiB in gzip": lambda: (
         gzip.compress(header(MANIFEST, 200 * MIB)) + gzip.compress(b" " * MIB) * 200
     ),
-    "a PAX header of 200 MiB": lambda: (
-        zstd(SOUND + header("x", 200 * MIB, tarfile.XHDTYPE)) + BOMB
-    ),
+    "a PAX header of 200 MiB": lambda: zstd(SOUND + header("x", 200 * MIB, tarfile.XHDTYPE)) + BOMB,
     "an index member of 8 TiB": lambda: SOUND + header(".blaxel-archive/index", 8 << 40),
     "an index member of 1000 MiB": lambda: (
         zstd(SOUND + header(".blaxel-archive/index", 1000 * MIB)) + BOMB

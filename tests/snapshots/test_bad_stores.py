@@ -43,8 +43,8 @@ PASSING = {"reset before", "cut", "busy"}
 def at_request(nth, action):
     """A rule for sandkeep's request number `nth`, and for no repeat of it."""
     numbers = itertools.count()
-    return (
-        lambda it: "Boto" in it.headers.get("user-agent", "") or next(numbers) == nth and action(it)
+    return lambda it: (
+        "Boto" in it.headers.get("user-agent", "") or next(numbers) == nth and action(it)
     )
 
 

@@ -7,6 +7,7 @@ import sqlite3
 import sys
 import time
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -225,7 +226,7 @@ def test_the_workload_goes_on_when_a_capture_fails_or_the_daemon_dies(site, imag
         daemon.sh("umount /run/capture")
         daemon.http.post("/archive/export", json=request | {"async": True})
         deadline = time.monotonic() + 10
-        while "tracing stop" not in open(f"/proc/{pid}/status").read():
+        while "tracing stop" not in Path(f"/proc/{pid}/status").read_text():
             assert time.monotonic() < deadline
         daemon.crash()
         assert is_ticking()

@@ -277,10 +277,12 @@ def test_the_restore_at_boot_shows_progress_and_happens_once(box, s3, faulty, sa
 
 def test_a_half_restored_sandbox_stays_stopped_until_it_is_whole(box, s3, faulty, saved):
     env = {"BL_ARCHIVE_IMPORT_URL": s3.through(faulty.port).get_url(saved)}
-    with held(faulty, lambda it: it.headers["range"].startswith("bytes=3")):
-        with box.serve(env=env) as daemon:
-            eventually(lambda: status(daemon)["restore"]["downloaded"])
-            daemon.crash()
+    with (
+        held(faulty, lambda it: it.headers["range"].startswith("bytes=3")),
+        box.serve(env=env) as daemon,
+    ):
+        eventually(lambda: status(daemon)["restore"]["downloaded"])
+        daemon.crash()
     with box.serve("-c", "touch /ran") as daemon:
         now = status(daemon)
         assert (now["state"], now["restore"]["state"]) == ("restoring", "failed")

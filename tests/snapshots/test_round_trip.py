@@ -14,7 +14,7 @@ from harness.overlay import pack
 from harness.trees import assert_same, changes, read_tree
 from snapshots.mutations import Mutator
 
-SEEDS = range(int(os.environ.get("SANDKEEP_SEEDS", 3)))
+SEEDS = range(int(os.environ.get("SANDKEEP_SEEDS", "3")))
 OPTIONS = ["", "redirect_dir=on", "metacopy=on", "index=on", "userxattr", "xino=on"]
 OPTIONS += ["index=on,metacopy=on,xino=on"]
 
@@ -42,9 +42,9 @@ def assert_lists_the_changes(diff, image, live):
     expected = {lossy(path): kind for path, kind in changes(image, live).items()}
     # Which name of a broken hard link counts as the changed one is a free choice.
     for path in image.keys() & live.keys():
-        if any(len(tree[path].get("links", [])) > 1 for tree in (image, live)):
-            if lossy(path) not in expected:
-                found.pop(lossy(path), None)
+        is_linked = any(len(tree[path].get("links", [])) > 1 for tree in (image, live))
+        if is_linked and lossy(path) not in expected:
+            found.pop(lossy(path), None)
     assert not found.items() ^ expected.items(), found.items() ^ expected.items()
 
 

@@ -104,8 +104,8 @@ def test_parts_and_ranges_go_in_parallel(s3, faulty, source, assert_restores):
     meeting = threading.Barrier(2, timeout=20)
     numbers = {"PUT": itertools.count(), "GET": itertools.count(-2)}
     # The first two parts wait for each other, and so do the first two ranges after the index.
-    faulty.rule = (
-        lambda it: it.method in numbers and next(numbers[it.method]) in (0, 1) and meeting.wait()
+    faulty.rule = lambda it: (
+        it.method in numbers and next(numbers[it.method]) in (0, 1) and meeting.wait()
     )
     location, env = f"s3://{BUCKET}/{s3.new_key()}", s3.through(faulty.port).env
     sandkeep("export", source.root, location, env=env)
@@ -128,8 +128,8 @@ def test_a_store_that_ignores_ranges(s3, faulty, source, assert_restores):
 @pytest.mark.parametrize("reply", [INTERNAL_ERROR, b"", b"  \n", b"<html>proxy</html>"])
 def test_a_completion_without_its_result_is_tried_again(s3, faulty, source, reply):
     replies = [reply]
-    faulty.rule = (
-        lambda it: is_completion(it) and replies and setattr(it, "answer", (200, replies.pop()))
+    faulty.rule = lambda it: (
+        is_completion(it) and replies and setattr(it, "answer", (200, replies.pop()))
     )
     key = s3.new_key()
     sandkeep("export", source.root, f"s3://{BUCKET}/{key}", env=s3.through(faulty.port).env)
