@@ -14,8 +14,6 @@ mod system;
 mod tree;
 mod watch;
 
-use std::convert::Infallible;
-
 use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
@@ -64,7 +62,7 @@ fn streamed(
         (header::CONTENT_TYPE.as_str(), content_type),
         ("x-accel-buffering", "no"),
     ];
-    (headers, Body::from_stream(chunks.map(Ok::<_, Infallible>))).into_response()
+    (headers, Body::from_stream(chunks.map(Ok::<_, !>))).into_response()
 }
 
 fn split_list(list: &str) -> Vec<String> {

@@ -1,6 +1,5 @@
 //! The rights of whoever made a request.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 
 use axum::extract::FromRequestParts;
@@ -37,9 +36,9 @@ impl Caller {
 }
 
 impl FromRequestParts<Arc<Daemon>> for Caller {
-    type Rejection = Infallible;
+    type Rejection = !;
 
-    async fn from_request_parts(_: &mut Parts, daemon: &Arc<Daemon>) -> Result<Self, Infallible> {
+    async fn from_request_parts(_: &mut Parts, daemon: &Arc<Daemon>) -> Result<Self, !> {
         Ok(Self::of(daemon))
     }
 }

@@ -33,7 +33,7 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
         let invalid = |cause: &dyn std::fmt::Display| {
             ApiError::bad_request(format!("invalid JSON body: {cause}"))
         };
-        let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body);
+        let body = body.trim_prefix("\u{feff}".as_bytes());
         let body = match body.trim_ascii() {
             b"" | b"null" => b"{}",
             object @ [b'{', ..] => object,

@@ -25,7 +25,7 @@ pub async fn forward(daemon: &Daemon, mut request: Request) -> ApiResult<Respons
     let port: NonZeroU16 = port
         .parse()
         .map_err(|_| ApiError::bad_request("the port must be a number from 1 to 65535"))?;
-    let target = format!("/{}", rest.strip_prefix('/').unwrap_or(rest));
+    let target = format!("/{}", rest.trim_prefix('/'));
 
     let (headers, prefix) = (request.headers_mut(), format!("{PREFIX}{port}"));
     // The workload must learn neither the daemon's token nor the platform's key.

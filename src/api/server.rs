@@ -1,6 +1,5 @@
 //! Accepts connections, and drains them at shutdown.
 
-use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
 use std::pin::{Pin, pin};
@@ -154,7 +153,7 @@ impl Server {
                     .headers_mut()
                     .insert(header::CONNECTION, HeaderValue::from_static("close"));
             }
-            Ok::<_, Infallible>(if has_body {
+            Ok::<_, !>(if has_body {
                 files.send_directly(response)
             } else {
                 response
@@ -175,7 +174,7 @@ impl Server {
         let service = service_fn(move |request: hyper::Request<Incoming>| {
             let this = this.clone();
             async move {
-                Ok::<_, Infallible>(
+                Ok::<_, !>(
                     this.grpc
                         .respond(request.map(Body::new), &this.access)
                         .await,

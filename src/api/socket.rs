@@ -4,7 +4,6 @@
 //! buffer, and when hyper asks the socket to write those, it calls `sendfile` for as many bytes.
 
 use std::collections::VecDeque;
-use std::convert::Infallible;
 use std::fs::File;
 use std::io::{self, IoSlice};
 use std::ops::Range;
@@ -43,7 +42,7 @@ impl FileQueue {
             let Range { start, end } = part.1;
             let slices = (start..end).step_by(PLACEHOLDER.len()).map(move |offset| {
                 let length = (end - offset).min(PLACEHOLDER.len() as u64) as usize;
-                Ok::<_, Infallible>(Bytes::from_static(&PLACEHOLDER[..length]))
+                Ok::<_, !>(Bytes::from_static(&PLACEHOLDER[..length]))
             });
             *response.body_mut() = Body::from_stream(futures_util::stream::iter(slices));
             self.0.lock().unwrap().push_back(part);

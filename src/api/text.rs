@@ -19,17 +19,12 @@ impl Decoder {
         if let Some(at) = (bytes.len().saturating_sub(3)..bytes.len()).find(is_incomplete) {
             self.pending = bytes.split_off(at);
         }
-        lossy(bytes)
+        String::from_utf8_lossy_owned(bytes)
     }
 
     pub fn finish(&mut self) -> String {
-        lossy(std::mem::take(&mut self.pending))
+        String::from_utf8_lossy_owned(std::mem::take(&mut self.pending))
     }
-}
-
-pub fn lossy(bytes: Vec<u8>) -> String {
-    String::from_utf8(bytes)
-        .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned())
 }
 
 /// Appends a value that cannot fail to serialize.

@@ -81,7 +81,7 @@ impl<S: Sync> FromRequestParts<S> for FilePath {
 
 pub fn parse_mode(text: &str) -> files::Result<Option<u32>> {
     let digits = text.trim();
-    match u32::from_str_radix(digits.strip_prefix("0o").unwrap_or(digits), 8) {
+    match u32::from_str_radix(digits.trim_prefix("0o"), 8) {
         _ if digits.is_empty() => Ok(None),
         Ok(mode @ ..=0o7777) => Ok(Some(mode)),
         _ => Err(files::Error::Invalid(format!(

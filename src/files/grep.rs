@@ -247,7 +247,7 @@ fn lines(bytes: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
 }
 
 fn show(line: &[u8]) -> String {
-    let line = line.strip_suffix(b"\n").unwrap_or(line);
-    let line = line.strip_suffix(b"\r").unwrap_or(line);
+    let line = line.trim_suffix(b"\n");
+    let line = line.trim_suffix(b"\r");
     String::from_utf8_lossy(&line[..line.len().min(MAX_LINE as usize)]).into()
 }

@@ -1,7 +1,6 @@
 //! Passes a request on to a port of the sandbox's own loopback. Bodies stream both ways, and an
 //! upgraded connection, such as a WebSocket, is joined end to end.
 
-use std::convert::Infallible;
 use std::future::{Ready, ready};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::LazyLock;
@@ -28,10 +27,10 @@ struct Loopbacks;
 
 impl tower_service::Service<Name> for Loopbacks {
     type Response = std::array::IntoIter<SocketAddr, 2>;
-    type Error = Infallible;
-    type Future = Ready<Result<Self::Response, Infallible>>;
+    type Error = !;
+    type Future = Ready<Result<Self::Response, !>>;
 
-    fn poll_ready(&mut self, _: &mut Context) -> Poll<Result<(), Infallible>> {
+    fn poll_ready(&mut self, _: &mut Context) -> Poll<Result<(), !>> {
         Poll::Ready(Ok(()))
     }
 

@@ -64,7 +64,7 @@ pub struct ChangedPath {
 impl ChangedPath {
     pub fn all(tree: &archive::Tree) -> impl Iterator<Item = Self> {
         tree.changes().map(|(path, entry)| Self {
-            path: String::from_utf8_lossy(&path).into(),
+            path: String::from_utf8_lossy_owned(path),
             kind: entry.change,
             size: entry.size,
         })

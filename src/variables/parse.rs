@@ -28,7 +28,7 @@ pub fn boot_file(bytes: &[u8]) -> anyhow::Result<Vec<[&[u8]; 2]>> {
 }
 
 pub fn metadata(bytes: &[u8]) -> anyhow::Result<Metadata> {
-    let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    let json = bytes.trim_prefix("\u{feff}".as_bytes());
     let metadata: Metadata = serde_json::from_slice(json).map_err(|error| {
         let (line, column) = (error.line(), error.column());
         anyhow!(r#"expected {{"generation": NUMBER, "environment": {{NAME: TEXT}}}}, but see line {line}, column {column}"#)

@@ -1,5 +1,7 @@
 //! Writes what precedes a member's data: PAX records, the ustar header and a sparse map.
 
+use core::fmt::NumBuffer;
+
 use std::io::Write;
 use std::sync::LazyLock;
 
@@ -40,7 +42,11 @@ impl Headers {
         name.extend(entry.is_dir().then_some(b'/'));
         link.extend_from_slice(first_name.unwrap_or(&entry.rare().symlink_target));
         let number = |records: &mut Vec<u8>, key: &[u8], value: u64| {
-            record(records, key, itoa::Buffer::new().format(value).as_bytes())
+            record(
+                records,
+                key,
+                value.format_into(&mut NumBuffer::new()).as_bytes(),
+            )
         };
 
         if entry.owns_data() && entry.rare().extents.is_some() {
@@ -210,8 +216,8 @@ fn octal(field: &mut [u8], value: u64) {
 fn record(records: &mut Vec<u8>, key: &[u8], value: &[u8]) {
     let digits = |number: usize| number.ilog10() as usize + 1;
     let rest = key.len() + value.len() + 3;
-    let mut len = itoa::Buffer::new();
-    let len = len.format(rest + digits(rest + digits(rest)));
+    let mut text = NumBuffer::new();
+    let len = (rest + digits(rest + digits(rest))).format_into(&mut text);
     for part in [len.as_bytes(), b" ", key, b"=", value, b"\n"] {
         records.extend_from_slice(part);
     }
@@ -224,13 +230,13 @@ fn decimal(Time { seconds, nanos }: Time, text: &mut [u8; 32]) -> &[u8] {
         true => (seconds + 1, BILLION - nanos),
         false => (seconds, nanos),
     };
-    let mut digits = [itoa::Buffer::new(); 2];
-    let [first, second] = &mut digits;
+    let (mut first, mut second) = (NumBuffer::new(), NumBuffer::new());
     let sign = if seconds < 0 { "-" } else { "" };
     // The leading 1 keeps the fraction's zeros.
-    let fraction = &second.format(BILLION + fraction)[1..];
+    let fraction = &(BILLION + fraction).format_into(&mut second)[1..];
+    let whole = whole.unsigned_abs().format_into(&mut first);
     let mut len = 0;
-    for part in [sign, first.format(whole.unsigned_abs()), ".", fraction] {
+    for part in [sign, whole, ".", fraction] {
         text[len..][..part.len()].copy_from_slice(part.as_bytes());
         len += part.len();
     }

@@ -17,9 +17,7 @@ pub(crate) const TRAILER_LIMIT: u64 = 1 << 30;
 
 /// The length of the encoded entries and of their digests, together.
 pub(crate) fn table_len(tree: &Tree) -> u64 {
-    let counter = postcard::ser_flavors::Size::default();
-    let entries: usize =
-        postcard::serialize_with_flavor(&tree.entries, counter).expect("entries are plain data");
+    let entries = postcard::serialized_size(&tree.entries).expect("entries are plain data");
     let files = tree
         .entries
         .iter()
@@ -39,8 +37,8 @@ pub(crate) fn trailer(
     digests: impl Iterator<Item = Digest>,
     checksums: &[Checksum],
 ) -> Vec<u8> {
-    let mut out = postcard::to_extend(&tree.entries, vec![0; RECORD as usize])
-        .expect("entries are plain data");
+    let mut out = vec![0; RECORD as usize];
+    postcard::to_extend(&tree.entries, &mut out).expect("entries are plain data");
     digests.for_each(|digest| out.extend_from_slice(&digest.0));
     let table_len = out.len() as u64 - RECORD;
     let len = trailer_len(body_len, table_len) as usize;
@@ -260,7 +258,7 @@ mod tests {
             let mut bytes = trailer(512, &Tree::default(), std::iter::empty(), &[[0; 32]]);
             let at = bytes.len() - END_MARKER - FOOTER + field;
             bytes[at..at + 8].fill(0xff);
-            assert!(matches!(Footer::find(&bytes), Err(Error::Damaged(_))));
+            std::assert_matches!(Footer::find(&bytes).err(), Some(Error::Damaged(_)));
         }
     }
 }

@@ -98,7 +98,7 @@ impl Connection {
                 None => break,
             }
         }
-        Ok(String::from_utf8_lossy(&body).into_owned())
+        Ok(String::from_utf8_lossy_owned(body))
     }
 
     /// Passes a 2xx reply, and explains any other.

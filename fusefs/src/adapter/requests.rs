@@ -25,10 +25,7 @@ impl<S: Store> Filesystem for Adapter<S> {
 
     fn interrupt(&self, _: &Request, request: RequestId) -> Result<(), fuser::Errno> {
         // It may be a lock that has yet to start waiting. All else ends in bounded time.
-        self.locks
-            .interrupt(request.0)
-            .then_some(())
-            .ok_or(fuser::Errno::EAGAIN)
+        self.locks.interrupt(request.0).ok_or(fuser::Errno::EAGAIN)
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {

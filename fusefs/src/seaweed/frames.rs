@@ -54,7 +54,7 @@ impl Frames {
     }
 
     pub fn end(self) -> Result<(), Malformed> {
-        self.0.is_empty().then_some(()).ok_or(Malformed::Unfinished)
+        self.0.is_empty().ok_or(Malformed::Unfinished)
     }
 }
 

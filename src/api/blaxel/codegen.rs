@@ -84,7 +84,7 @@ async fn rerank(
         .rerank(daemon.files.resolve(path.clone()), ranking)
         .await?;
     // So that each can be passed to the file routes as it is.
-    let base = path.strip_prefix(".").unwrap_or(&path);
+    let base = path.trim_prefix(".");
     files
         .iter_mut()
         .for_each(|file| file.path = base.join(&file.path).to_string_lossy().into());

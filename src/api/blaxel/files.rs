@@ -19,7 +19,7 @@ use crate::api::error::{ApiError, ApiResult, ErrorResponse};
 use crate::api::extract::{Json, Query};
 use crate::api::form::Form;
 use crate::api::listing::{Directory, File};
-use crate::api::text::{http_date, lossy};
+use crate::api::text::http_date;
 use crate::api::transfer::{
     Binary, DeleteQuery, FileForm, FilePath, FileRequest, checked_path, download, header_value,
 };
@@ -55,7 +55,7 @@ impl Located {
     }
 
     fn shown(&self) -> PathBuf {
-        match self.asked.strip_prefix(".").unwrap_or(&self.asked) {
+        match self.asked.trim_prefix(".") {
             relative if relative.file_name().is_some() && relative.is_relative() => {
                 relative.components().collect()
             }
@@ -126,7 +126,9 @@ async fn read_file(
     let owners = Owners::naming(file.meta.uid, file.meta.gid);
     let description = File::new(&path.shown(), &file.meta, &owners);
     let json = match file.content {
-        Content::Small(bytes) => description.with_text(&lossy(bytes)).into(),
+        Content::Small(bytes) => description
+            .with_text(&String::from_utf8_lossy_owned(bytes))
+            .into(),
         _ => Body::from_stream(description.with_content(file)),
     };
     Ok((
@@ -240,7 +242,7 @@ async fn delete_file(
     Query(query): Query<DeleteQuery>,
 ) -> ApiResult<Json<SuccessResponse>> {
     // A client whose variable was unset sends this.
-    if path.as_os_str().is_empty() || path == Path::new(".") {
+    if path.is_empty() || path == Path::new(".") {
         let refusal = "refusing to delete the working directory without its name";
         return Err(Error::Unfit(refusal.into()).into());
     }

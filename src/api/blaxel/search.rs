@@ -13,7 +13,6 @@ use super::split_list;
 use crate::api::endpoints::{Endpoints, endpoints};
 use crate::api::error::{ApiResult, ErrorResponse};
 use crate::api::extract::{Json, Query};
-use crate::api::text::lossy;
 use crate::api::transfer::FilePath;
 use crate::daemon::Daemon;
 use crate::files::{self, Filter, Grep, Reach, Scope};
@@ -128,7 +127,7 @@ async fn find(
         Ok(found
             .into_iter()
             .map(|it| FindMatch {
-                path: lossy(it.0),
+                path: String::from_utf8_lossy_owned(it.0),
                 r#type,
             })
             .collect())
@@ -168,7 +167,7 @@ async fn fuzzy_search(
             bounds.limit(20),
         )?;
         let describe = found.into_iter().map(|it| FuzzyMatch {
-            path: lossy(it.path.0),
+            path: String::from_utf8_lossy_owned(it.path.0),
             r#type: if it.is_dir {
                 EntryType::Directory
             } else {
@@ -236,7 +235,7 @@ async fn content_search(
             .grep(root, &filter, &grep)?
             .into_iter()
             .map(|hit| ContentMatch {
-                path: lossy(hit.path.0),
+                path: String::from_utf8_lossy_owned(hit.path.0),
                 line: hit.line,
                 column: hit.column,
                 text: hit.text,

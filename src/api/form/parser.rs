@@ -116,7 +116,7 @@ impl Parser {
 
     /// Moves on from the part of the form whose end has just been read.
     fn conclude(&mut self) -> Result<Option<Item>, &'static str> {
-        let value = String::from_utf8_lossy(&std::mem::take(&mut self.text)).into_owned();
+        let value = String::from_utf8_lossy_owned(std::mem::take(&mut self.text));
         match std::mem::replace(&mut self.state, State::AfterDelimiter) {
             State::Field(name) => return Ok(Some(Item::Field { name, value })),
             State::Headers => match field_name(&value).unwrap_or_default() {

@@ -69,7 +69,7 @@ impl FileWatcherService for Watchers {
                         Operation::Chmod => FileEventType::Chmod,
                         Operation::Overflow => break 'watching OVERFLOW.into(),
                     };
-                    let path = change.path.strip_prefix(&files.root_dir).unwrap_or(&change.path);
+                    let path = change.path.trim_prefix(&files.root_dir);
                     let path = path.to_string_lossy().into();
                     yield Ok(FileEvent { r#type: kind.into(), path, error: String::new() });
                 }

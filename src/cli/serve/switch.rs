@@ -1,7 +1,6 @@
 //! The last step of an upgrade: the daemon winds down and becomes the new program. Its listening
 //! sockets stay open throughout, so that connections wait and none is refused.
 
-use std::convert::Infallible;
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
@@ -29,7 +28,7 @@ pub async fn switch(
     server: &Server,
     listeners: &[OwnedFd],
     patience: Duration,
-) -> anyhow::Result<Infallible> {
+) -> anyhow::Result<!> {
     wait_until(patience, || {
         !server.is_answering() && !daemon.processes.has_piped_process()
     })

@@ -77,7 +77,7 @@ impl Fields {
 impl Config {
     pub fn decode(encoded: &str) -> Result<Self, String> {
         let json = decode(encoded).ok_or("it is not base64")?;
-        let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&json);
+        let json = json.trim_prefix("\u{feff}".as_bytes());
         let fields =
             Fields(serde_json::from_slice(json).map_err(|_| "it does not hold a JSON object")?);
         let network = |text: String| text.contains('/').then(|| text.parse::<IpNetwork>().ok())?;

@@ -25,7 +25,7 @@ const FIRST_PRIORITY: u32 = 32_000;
 pub struct Routes(Handle);
 
 fn is_errno(error: &rtnetlink::Error, errnos: &[i32]) -> bool {
-    matches!(error, rtnetlink::Error::NetlinkError(message) if errnos.contains(&-message.raw_code()))
+    matches!(error, rtnetlink::Error::NetlinkError(message) if errnos.contains(&-message.code))
 }
 
 fn family_of(address: IpAddr) -> AddressFamily {
@@ -70,7 +70,7 @@ impl Routes {
         let link = self
             .0
             .link()
-            .get()
+            .dump()
             .match_name(name.to_owned())
             .execute()
             .try_next()
@@ -87,12 +87,11 @@ impl Routes {
             .context("the interface has gone")?;
         self.0
             .address()
-            .add(index, local.ip(), local.prefix())
-            .replace()
+            .replace_ip(index, local.ip(), local.prefix())
             .execute()
             .await
             .context("cannot set local_ip")?;
-        let up = LinkUnspec::new_with_index(index)
+        let up = LinkUnspec::new_with_ifindex(index)
             .mtu(config.mtu.into())
             .up()
             .build();
@@ -115,11 +114,13 @@ impl Routes {
             .map(|it| (it.network(), it.prefix()))
             .chain([(everything, 0)])
         {
-            let route = RouteMessageBuilder::<IpAddr>::new().destination_prefix(network, prefix)?;
+            let route = RouteMessageBuilder::<IpAddr>::new_static()
+                .destination_prefix(network, prefix)
+                .output_interface(index)
+                .table_id(TABLE);
             self.0
                 .route()
-                .add(route.output_interface(index).table_id(TABLE).build())
-                .replace()
+                .replace(route.build())
                 .execute()
                 .await
                 .context("cannot add a route")?;
@@ -161,9 +162,7 @@ impl Routes {
             })
         });
         for rule in rules {
-            let mut request = self.0.rule().add();
-            *request.message_mut() = rule;
-            match request.execute().await {
+            match self.0.rule().add(rule).execute().await {
                 Err(error) if is_errno(&error, &[libc::EEXIST, libc::EAFNOSUPPORT]) => {}
                 added => added.context("cannot add a routing rule")?,
             }
@@ -172,7 +171,7 @@ impl Routes {
     }
 
     async fn addresses_besides(&self, index: u32) -> anyhow::Result<Vec<IpAddr>> {
-        let messages: Vec<_> = self.0.address().get().execute().try_collect().await?;
+        let messages: Vec<_> = self.0.address().dump().execute().try_collect().await?;
         let others = messages
             .into_iter()
             .filter(|message| message.header.index != index);
@@ -202,7 +201,7 @@ impl Routes {
         if let Some(index) = self.index_of(&config.interface_name).await {
             self.0
                 .link()
-                .del(index)
+                .del_ifindex(index)
                 .execute()
                 .await
                 .context("cannot delete the interface")?;

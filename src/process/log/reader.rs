@@ -103,8 +103,7 @@ impl Reader {
                 marked.extend_from_slice(&bytes[partial..]);
                 bytes = marked;
             }
-            String::from_utf8(bytes)
-                .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned())
+            String::from_utf8_lossy_owned(bytes)
         })
     }
 }
