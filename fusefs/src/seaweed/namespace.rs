@@ -40,6 +40,13 @@ impl Client {
         })
     }
 
+    /// The same for a name that is about to go. Finding it proves that its directory is there.
+    fn approach(&self, turn: &mut Turn, parent: Node, name: &OsStr) -> Attempt<Place> {
+        let name = text(name)?;
+        let (directory, ()) = self.at_path(parent, |path| turn.hold(path))?;
+        Ok(Place::new(&directory, name))
+    }
+
     pub fn touch(&self, directory: Node) {
         self.inode(directory)
             .iter()
@@ -136,7 +143,7 @@ impl Client {
 
     pub fn remove_directory(&self, parent: Node, name: &OsStr) -> Result<()> {
         self.leases.transact(|turn| {
-            let place = self.enter(turn, parent, name)?;
+            let place = self.approach(turn, parent, name)?;
             // Another mount may have an unborn file in it.
             turn.hold(&place.path())?;
             turn.settle(&place.path())?;
@@ -154,11 +161,11 @@ impl Client {
             self.settle_before_removal(&inode, content);
             let mut doomed = None;
             self.leases.transact(|turn| {
-                let place = self.enter(turn, parent, name)?;
+                let place = self.approach(turn, parent, name)?;
                 if !is_plain || turn.in_doubt {
                     match Self::hold(turn, &place)? {
                         Some(entry) if inode.is(&entry) => doomed = Some(entry),
-                        _ if turn.in_doubt => return Ok(()),
+                        _ if turn.in_doubt => return turn.enter(&place.directory),
                         _ => return Err(Errno::STALE.into()),
                     }
                 }
@@ -202,10 +209,11 @@ impl Client {
     }
 }
 
-fn delete(turn: &Turn, place: &Place, with_data: bool) -> Attempt<()> {
-    if turn.delete(place, with_data)? || turn.in_doubt {
-        Ok(())
-    } else {
-        Err(Errno::NOENT.into())
+fn delete(turn: &mut Turn, place: &Place, with_data: bool) -> Attempt<()> {
+    if turn.delete(place, with_data)? {
+        return Ok(());
     }
+    // If the directory has moved, so may the name.
+    turn.enter(&place.directory)?;
+    turn.in_doubt.ok_or(Errno::NOENT.into())
 }
