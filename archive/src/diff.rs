@@ -211,12 +211,13 @@ impl<'a> Walk<'a> {
             self.sockets.fetch_add(comparer.sockets, Relaxed);
             Ok(kept)
         };
-        const SHARE: usize = 512;
-        let mut listing = if names.len() <= SHARE {
+        // A name that the image may have too takes several times as long.
+        let share = if in_image { 64 } else { 512 };
+        let mut listing = if names.len() <= share {
             judge(&names)?
         } else {
             let shares: Vec<Vec<Found>> =
-                names.par_chunks(SHARE).map(judge).collect::<Result<_>>()?;
+                names.par_chunks(share).map(judge).collect::<Result<_>>()?;
             let mut listing = Vec::with_capacity(shares.iter().map(Vec::len).sum());
             shares.into_iter().for_each(|share| listing.extend(share));
             listing
