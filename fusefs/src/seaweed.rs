@@ -8,6 +8,7 @@ mod address;
 pub mod blob;
 mod buffers;
 mod cache;
+mod call;
 mod client;
 mod commit;
 mod connect;

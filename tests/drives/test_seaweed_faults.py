@@ -141,6 +141,15 @@ def test_a_new_file_is_committed_although_the_answer_to_its_announcement_was_los
     count_faults()
 
 
+def test_a_filer_without_the_stream_of_mutations_is_asked_for_it_once(remote):
+    host = remote.host()
+    host.fault("old-filer")
+    root = remote.mount(host=host)
+    sh("mkdir -p d/gone; echo kept >d/f; touch d/gone/f; ! rmdir d/gone && rm -r d/gone", root)
+    assert sh("find d; cat d/f", remote.mount()) == "d\nd/f\nkept\n"
+    assert host.mishaps() == {"old-filer": 1}
+
+
 def test_removing_files_under_a_slow_reader_hangs_nothing(remote):
     host = remote.host()
     a, b = remote.mount(host=remote.host()), remote.mount(host=host)

@@ -20,6 +20,8 @@ from harness.seaweed import Cluster
 CLONE_NEWNET = 0x40000000
 REFUSAL = b"HTTP/1.1 507 Insufficient Storage\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
 PAGE = b"HTTP/1.1 200 OK\r\nContent-Length: 2000000\r\n\r\n" + b"<html>  " * 250_000
+# How the path of StreamMutateEntry ends in HPACK's Huffman code. With 0xf7 the last letter is a z.
+NEW_METHOD = bytes.fromhex("a2d48d25c1526cf5")
 # For any call, and for transfers of data only: without TLS, gRPC has no checksum.
 MISHAPS = ["stall", "reset", "noise", "truncation"], ["impostor", "flipped-bit"]
 
@@ -41,6 +43,7 @@ class Link:
         - `lose-answer TEXT` breaks the connection in place of the answer to the next request that
           contains TEXT.
         - `withhold TEXT` keeps that request from the server until the next fault is set.
+        - `old-filer` misspells the method that 4.18 added, so that the filer does not know it.
         - `chaos SEED` lets one of MISHAPS befall every few requests.
         """
         print(kind, argument, file=self._relay.stdin, flush=True)
@@ -122,6 +125,9 @@ class Connection:
         self.carries_data |= data.startswith((b"PUT /", b"GET /"))
         if kind == "delay":
             time.sleep(float(relay.argument))
+        elif kind == "old-filer" and NEW_METHOD in data:
+            relay.struck.append(kind)
+            data = data.replace(NEW_METHOD, NEW_METHOD[:-1] + b"\xf7")
         elif kind == "refuse-uploads" and data.startswith(b"PUT "):
             return self.impersonate(REFUSAL)
         elif kind in ("lose-answer", "withhold") and relay.argument.encode() in data:

@@ -6,7 +6,7 @@ use super::Seaweed;
 use super::address::{Address, bucket_name};
 use super::client::Client;
 use super::filer::{Filer, Place};
-use super::grpc::{Channel, Failure};
+use super::grpc::Channel;
 use super::http::Http;
 use super::proto::Entry;
 use super::retry::{Attempt, Fault};
@@ -30,7 +30,7 @@ impl Seaweed {
         // A wrong address is reported at once, without the patience that an outage gets.
         let configuration = filer
             .configuration()
-            .map_err(|(Failure::Transport(cause) | Failure::Status(cause))| io::Error::other(cause))
+            .map_err(io::Error::other)
             .doing(|| "reach SeaweedFS".into())?;
 
         let opening = || format!("open {} in drive {}", drive.subpath(), drive.name);

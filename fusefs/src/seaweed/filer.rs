@@ -1,10 +1,11 @@
 //! The filer's calls, each a single attempt.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::entry::Stamp;
 use super::grpc::{CALL_LIMIT, Channel, Failure};
-use super::proto::{self, Chunk, Entry, Event};
+use super::proto::{self, Chunk, Entry, Event, Mutation};
 use super::retry::{Attempt, Fault, Patience};
 use crate::store::Errno;
 
@@ -39,7 +40,7 @@ impl From<Failure> for Fault {
     fn from(failure: Failure) -> Self {
         match failure {
             Failure::Transport(cause) => Self::Transient(cause),
-            Failure::Status(message) => refusal(&message),
+            Failure::Status(message) | Failure::Unimplemented(message) => refusal(&message),
         }
     }
 }
@@ -78,6 +79,8 @@ pub struct Filer {
     pub patience: Patience,
     /// Marks this mount's changes, so that their events are not sent back to it.
     pub signature: i32,
+    /// Until the filer proves older than 4.18.
+    has_mutation_stream: AtomicBool,
 }
 
 impl Filer {
@@ -86,7 +89,29 @@ impl Filer {
             channel,
             patience: Patience::default(),
             signature: fastrand::i32(1..),
+            has_mutation_stream: true.into(),
         }
+    }
+
+    /// On the stream, which costs the filer a quarter less than a call of its own.
+    fn mutate(&self, mutation: Mutation) -> Attempt<proto::Outcome> {
+        if self.has_mutation_stream.load(Relaxed) {
+            let request = proto::MutateRequest {
+                mutation: Some(mutation.clone()),
+            };
+            match self.channel.converse("StreamMutateEntry", &request) {
+                Err(Failure::Unimplemented(_)) => self.has_mutation_stream.store(false, Relaxed),
+                answer => {
+                    let answer: proto::Mutated = answer?;
+                    let outcome = answer.created.or(answer.deleted);
+                    return outcome.ok_or_else(|| refusal(&answer.error));
+                }
+            }
+        }
+        Ok(match mutation {
+            Mutation::Create(request) => self.channel.call("CreateEntry", &request)?,
+            Mutation::Delete(request) => self.channel.call("DeleteEntry", &request)?,
+        })
     }
 
     pub fn configuration(&self) -> Result<proto::Configuration, Failure> {
@@ -156,7 +181,7 @@ impl Filer {
             signatures: vec![self.signature],
             skip_check_parent_directory: !make_parents,
         };
-        let outcome: proto::Outcome = self.channel.call("CreateEntry", &request)?;
+        let outcome = self.mutate(Mutation::Create(request.into()))?;
         match outcome.error_code {
             1 => Err(Errno::NAMETOOLONG.into()),
             2 => Err(Errno::NOTDIR.into()),
@@ -192,7 +217,7 @@ impl Filer {
             is_delete_data: with_data,
             signatures: vec![self.signature],
         };
-        let outcome: proto::Outcome = self.channel.call("DeleteEntry", &request)?;
+        let outcome = self.mutate(Mutation::Delete(request))?;
         checked(&outcome.error).map(|()| outcome.event.is_some())
     }
 
@@ -256,9 +281,10 @@ impl Filer {
         let request = proto::VolumeRequest {
             volume_ids: vec![volume.to_string()],
         };
-        let found: proto::Volumes = self.channel.call("LookupVolume", &request).map_err(
-            |(Failure::Transport(cause) | Failure::Status(cause))| Fault::Transient(cause),
-        )?;
+        let found: proto::Volumes = self
+            .channel
+            .call("LookupVolume", &request)
+            .map_err(Fault::transient)?;
         Ok(found
             .servers
             .into_values()

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use h2::client::SendRequest;
-use http::{HeaderMap, Request, Uri};
 use parking_lot::Mutex;
 use prost::Message;
 use rustix::net::sockopt;
@@ -18,29 +17,34 @@ use tokio::runtime::Runtime;
 use tokio::time::timeout;
 
 use super::address::Address;
-use super::frames::{self, Frames};
+use super::call::{Broken, Call, Status};
 use crate::vigil::Vigil;
 
 /// Well under a lease, so that no call is still on its way when the lease passes to another.
 pub const CALL_LIMIT: Duration = Duration::from_secs(5);
 /// How long to watch for an answer before sleeping, if the filer is near enough for that.
 const VIGIL: Duration = Duration::from_micros(300);
-/// Cancelled, deadline exceeded, failed precondition, unavailable.
-const TRANSIENT_CODES: [&str; 4] = ["1", "4", "9", "14"];
 
-type Broken = Box<dyn std::error::Error>;
-
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub enum Failure {
     Transport(String),
     /// The filer's own words. It uses no status codes worth the name.
     Status(String),
+    /// The filer lacks the method.
+    Unimplemented(String),
 }
 
 struct Connection {
-    sender: SendRequest<Bytes>,
+    link: Link,
     runtime: Runtime,
     /// Of its calls so far.
     quickest: Duration,
+}
+
+struct Link {
+    sender: SendRequest<Bytes>,
+    conversation: Option<Call>,
 }
 
 pub struct Channel {
@@ -69,8 +73,30 @@ impl Channel {
             answer = Some(message);
             true
         })?;
-        // An empty message would read as "no such entry", or as success.
-        answer.ok_or_else(|| Failure::Transport(format!("the filer did not answer {method}")))
+        answered(method, answer)
+    }
+
+    /// Like `call`, on a stream that the connection keeps open for the next request. There is one
+    /// such stream, so `method` is always the same.
+    pub fn converse<R: Message + Default>(
+        &self,
+        method: &str,
+        request: &impl Message,
+    ) -> Result<R, Failure> {
+        let mut answer = None;
+        self.exchange(CALL_LIMIT, async |link| {
+            let mut call = match link.conversation.take() {
+                Some(mut call) => call.send(request).map(|()| call)?,
+                None => Call::start(&mut link.sender, self.uri(method), request, false).await?,
+            };
+            answer = call.next().await?;
+            if answer.is_none() {
+                return call.end().await;
+            }
+            link.conversation = Some(call);
+            Ok(Status::Ok)
+        })?;
+        answered(method, answer)
     }
 
     /// Hands over each answer until `take` returns false. `limit` is for the whole call.
@@ -79,7 +105,31 @@ impl Channel {
         method: &str,
         request: &impl Message,
         limit: Duration,
-        take: impl FnMut(R) -> bool,
+        mut take: impl FnMut(R) -> bool,
+    ) -> Result<(), Failure> {
+        self.exchange(limit, async |link| {
+            let mut call = Call::start(&mut link.sender, self.uri(method), request, true).await?;
+            while let Some(answer) = call.next().await? {
+                if !take(answer) {
+                    return Ok(Status::Ok);
+                }
+            }
+            call.end().await
+        })
+    }
+
+    fn uri(&self, method: &str) -> String {
+        let scheme = if self.tls.is_some() { "https" } else { "http" };
+        format!(
+            "{scheme}://{}/filer_pb.SeaweedFiler/{method}",
+            self.authority
+        )
+    }
+
+    fn exchange(
+        &self,
+        limit: Duration,
+        talk: impl AsyncFnOnce(&mut Link) -> Result<Status, Broken>,
     ) -> Result<(), Failure> {
         let idle = self.idle.lock().pop();
         let outcome = idle
@@ -87,18 +137,18 @@ impl Channel {
             .and_then(|mut connection| {
                 let is_near = connection.quickest < VIGIL;
                 let vigil = Vigil::new(if is_near { VIGIL } else { Duration::ZERO });
-                let exchange = self.exchange(&mut connection.sender, method, request, take);
-                let (call, started) = (eagerly(exchange, vigil), Instant::now());
-                let refusal = connection
+                let (call, started) = (eagerly(talk(&mut connection.link), vigil), Instant::now());
+                let status = connection
                     .runtime
                     .block_on(async { timeout(limit, call).await })??;
                 connection.quickest = connection.quickest.min(started.elapsed());
                 self.idle.lock().push(connection);
-                Ok(refusal)
+                Ok(status)
             });
         match outcome {
-            Ok(None) => Ok(()),
-            Ok(Some(message)) => Err(Failure::Status(message)),
+            Ok(Status::Ok) => Ok(()),
+            Ok(Status::Unimplemented(message)) => Err(Failure::Unimplemented(message)),
+            Ok(Status::Failed(message)) => Err(Failure::Status(message)),
             Err(cause) => {
                 // Whatever broke this connection has most likely broken them all.
                 drop(std::mem::take(&mut *self.idle.lock()));
@@ -137,7 +187,10 @@ impl Channel {
         let sender = runtime.block_on(async { timeout(CALL_LIMIT, connecting).await });
         match sender.map_err(Broken::from).flatten() {
             Ok(sender) => Ok(Connection {
-                sender,
+                link: Link {
+                    sender,
+                    conversation: None,
+                },
                 runtime,
                 quickest: Duration::MAX,
             }),
@@ -148,42 +201,11 @@ impl Channel {
             }
         }
     }
+}
 
-    /// Returns the message of a failed status.
-    async fn exchange<R: Message + Default>(
-        &self,
-        sender: &mut SendRequest<Bytes>,
-        method: &str,
-        request: &impl Message,
-        mut take: impl FnMut(R) -> bool,
-    ) -> Result<Option<String>, Broken> {
-        let scheme = if self.tls.is_some() { "https" } else { "http" };
-        let uri = Uri::try_from(format!(
-            "{scheme}://{}/filer_pb.SeaweedFiler/{method}",
-            self.authority
-        ))?;
-        let head = Request::post(uri)
-            .header("content-type", "application/grpc")
-            .header("te", "trailers")
-            .body(())?;
-        std::future::poll_fn(|context| sender.poll_ready(context)).await?;
-        let (response, mut upload) = sender.send_request(head, false)?;
-        upload.send_data(frames::frame(request)?, true)?;
-        let (head, mut body) = response.await?.into_parts();
-        let mut received = Frames::default();
-        while let Some(data) = body.data().await.transpose()? {
-            body.flow_control().release_capacity(data.len())?;
-            received.push(&data);
-            // Decoded from a slice, so that no field keeps the whole buffer alive.
-            while let Some(message) = received.next_message()? {
-                if !take(R::decode(&message[..])?) {
-                    return Ok(None);
-                }
-            }
-        }
-        received.end()?;
-        status(&body.trailers().await?.unwrap_or(head.headers))
-    }
+/// An empty message would read as "no such entry", or as success.
+fn answered<R>(method: &str, answer: Option<R>) -> Result<R, Failure> {
+    answer.ok_or_else(|| Failure::Transport(format!("the filer did not answer {method}")))
 }
 
 /// Has the runtime look for the answer again and again, for as long as the vigil lasts.
@@ -213,14 +235,4 @@ async fn handshake(
         .await?;
     tokio::spawn(connection);
     Ok(sender)
-}
-
-fn status(headers: &HeaderMap) -> Result<Option<String>, Broken> {
-    let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
-    let message = text("grpc-message").unwrap_or_default();
-    match text("grpc-status").ok_or("the answer is not gRPC")? {
-        "0" => Ok(None),
-        code if TRANSIENT_CODES.contains(&code) => Err(message.into()),
-        _ => Ok(Some(message.into())),
-    }
 }

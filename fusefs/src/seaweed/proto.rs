@@ -201,6 +201,30 @@ pub struct DeleteRequest {
 }
 
 #[derive(Clone, Message)]
+pub struct MutateRequest {
+    #[prost(oneof = "Mutation", tags = "2, 4")]
+    pub mutation: Option<Mutation>,
+}
+
+#[derive(Clone, prost::Oneof)]
+pub enum Mutation {
+    #[prost(message, tag = "2")]
+    Create(Box<CreateRequest>),
+    #[prost(message, tag = "4")]
+    Delete(DeleteRequest),
+}
+
+#[derive(Clone, Message)]
+pub struct Mutated {
+    #[prost(message, optional, tag = "3")]
+    pub created: Option<Outcome>,
+    #[prost(message, optional, tag = "5")]
+    pub deleted: Option<Outcome>,
+    #[prost(string, tag = "7")]
+    pub error: String,
+}
+
+#[derive(Clone, Message)]
 pub struct RenameRequest {
     #[prost(string, tag = "1")]
     pub old_directory: String,
