@@ -39,6 +39,13 @@ def times(ratio: float) -> str:
     return f"{ratio:.0f}×" if ratio >= 20 else f"{ratio:.2f}×"
 
 
+def beside_floor(ms: float, floor: Sample, goal: str) -> tuple[str, str]:
+    """The verdict and the target's cell, for a time that misses its target."""
+    # A floor that comes out far above us was disturbed, and proves nothing.
+    is_near = 1 / NEAR_FLOOR <= ms / floor.ms <= NEAR_FLOOR
+    return "at the floor" if is_near else "missed", f"{goal}, floor {duration(floor.ms)}"
+
+
 def kept() -> Path:
     return Path(os.environ["SANDKEEP_RESULTS"])
 
@@ -61,10 +68,7 @@ class Section:
         if target:
             verdict = "met" if speedup >= target else "missed"
         if floor and verdict == "missed":
-            goal += f", floor {duration(floor.ms)}"
-            # A floor that comes out far above us was disturbed, and proves nothing.
-            if 1 / NEAR_FLOOR <= ours.ms / floor.ms <= NEAR_FLOOR:
-                verdict = "at the floor"
+            verdict, goal = beside_floor(ours.ms, floor, goal)
         memory = f"{figure(ours.peak_mib)} MiB" if ours.peak_mib else ""
         costs = [duration(ours.ms), duration(ours.cpu_ms), memory]
         cells = [*costs, f"{peer}: {duration(theirs.ms)}", times(speedup), goal]
@@ -78,6 +82,7 @@ class Section:
         at_most: float | None = None,
         at_least: float | None = None,
         peer: str = "",
+        floor: Sample | None = None,
     ) -> None:
         """A figure whose target is absolute. `peer` is text, such as "weed mount: 590 MiB"."""
         verdict = goal = ""
@@ -85,6 +90,8 @@ class Section:
             verdict, goal = "met" if value <= at_most else "missed", f"≤ {figure(at_most)} {unit}"
         if at_least is not None:
             verdict, goal = "met" if value >= at_least else "missed", f"≥ {figure(at_least)} {unit}"
+        if floor and verdict == "missed":
+            verdict, goal = beside_floor(value, floor, goal)
         self.add(Row(self.title, job, [f"{figure(value)} {unit}", "", "", peer, "", goal], verdict))
 
     def add(self, row: Row) -> None:

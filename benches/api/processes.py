@@ -12,11 +12,19 @@ from pathlib import Path
 from api.client import connection, encode, encode_tool_call, exchange, serve_in, served
 from harness import SANDKEEP, background, free_port, is_listening, memory_mib, run, sh
 from harness.sandboxd import pb, process_service, shell
-from measure import Contender, race
+from measure import Contender, Sample, race
 from results import Section
 
 SECTION = Section("API: processes and footprint")
 FORMATS = {"Blaxel text": "text/plain", "Blaxel NDJSON": "application/x-ndjson"}
+
+
+def own_cpu_ms(call: Callable[[], object]) -> float:
+    """What the client itself spends on a call."""
+    began, calls = time.process_time(), 200
+    for _ in range(calls):
+        call()
+    return (time.process_time() - began) * 1000 / calls
 
 
 def commands(work: Path) -> None:
@@ -31,8 +39,9 @@ def commands(work: Path) -> None:
             "MCP": partial(exchange, client, encode_tool_call("processExecute", **wanted)),
         }.items():
             costs = race(served(daemon, call), bare, rounds=1000)
+            floor = Sample(costs["bare"].ms + own_cpu_ms(call))
             job = f"run `true` and wait, {interface}"
-            SECTION.compare(job, costs["ours"], "bare `sh -c`", costs["bare"], 0.5)
+            SECTION.compare(job, costs["ours"], "bare `sh -c`", costs["bare"], 0.5, floor)
 
 
 def logs(work: Path) -> None:

@@ -21,7 +21,7 @@ from api.client import (
 )
 from harness import background, eventually, free_port, is_listening, run, sh
 from harness.daemon import Daemon, ok
-from measure import Contender, Sample, command, race, sample, script, typical, warm_memory
+from measure import Contender, Sample, command, race, sample, typical, warm_memory
 from results import Section
 
 SECTION = Section("API: files and ports")
@@ -131,19 +131,29 @@ def in_parts(daemon: Daemon, work: Path) -> None:
     ok(daemon.http.post(f"{route}/complete", json=daemon.get(f"{route}/parts")))
 
 
-def bare_upload(source: Path, target: Path) -> None:
+def bare_upload(source: Path, target: Path, as_form: bool = False) -> None:
     """The same client, and a server that only receives and writes."""
     with socket.create_server(("127.0.0.1", 0)) as listener, open(target, "wb", 0) as file:
         listener.settimeout(60)
-        with background("curl", "-sT", source, f"127.0.0.1:{listener.getsockname()[1]}"):
+        body = ("-F", f"file=@{source}") if as_form else ("-T", source)
+        with background("curl", "-s", *body, f"127.0.0.1:{listener.getsockname()[1]}"):
             client, buffer = listener.accept()[0], memoryview(bytearray(256 << 10))
-            client.recv_into(buffer)
+            left = int(re.findall(rb"Content-Length: (\d+)", client.recv(4096))[0])
             client.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
-            left = source.stat().st_size
             while left and (size := client.recv_into(buffer)):
                 left -= file.write(buffer[:size])
             client.close()
     assert not left
+
+
+def bare_parts(source: Path, target: Path) -> None:
+    """The contract has the parts hashed with MD5 and stored, and only then joined."""
+    stored, hashing = target.with_name("stored"), "ls part-* | xargs -P2 -n103 md5sum >/dev/null"
+    with background("sh", "-ec", hashing, cwd=source.parent) as hashes:
+        bare_upload(source, stored)
+        assert hashes.wait() == 0
+    run("cp", stored, target)
+    stored.unlink()
 
 
 def uploads(work: Path) -> None:
@@ -164,15 +174,17 @@ def uploads(work: Path) -> None:
         ours = [
             Contender(name, job, clear, served(daemon, job).servers) for name, job in jobs.items()
         ]
-        # The contract has each part hashed with MD5 and stored, and only then joined.
-        store = "ls part-* | xargs -P2 -n103 sh -c 'md5sum $0 $@; cp $0 $@ stored'"
-        floor = script(f"mkdir stored; {store}; cat stored/* >copy; rm -r stored", cwd=work)
+        bare = partial(bare_upload, big, work / "copy")
+        floors = [
+            Contender("floor of Blaxel", partial(bare, as_form=True), clear),
+            Contender("floor of sandboxd", bare, clear),
+            Contender("floor of Blaxel in parts", partial(bare_parts, big, work / "copy"), clear),
+        ]
         peer = Contender("cp", command("cp", big, work / "copy"), clear)
-        bare = Contender("bare", partial(bare_upload, big, work / "copy"), clear)
-        costs = race(peer, bare, Contender("floor", floor, clear), *ours, rounds=3)
+        costs = race(peer, *floors, *ours, rounds=3)
         run("cmp", big, work / "copy")
     for name in jobs:
-        least = costs["floor" if "parts" in name else "bare"]
+        least = costs[f"floor of {name}"]
         SECTION.compare(f"upload 1 GiB, {name}", costs[name], "`cp`", costs["cp"], 1 / 1.15, least)
 
 

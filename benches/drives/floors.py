@@ -22,6 +22,7 @@ from harness.seaweed import Cluster
 CHUNK = 4 << 20
 DATA, HEADERS, SETTINGS, PING, WINDOW_UPDATE = 0, 1, 4, 6, 8
 END_STREAM, ACK, END_HEADERS = 1, 1, 4
+WIDE_WINDOW = (4).to_bytes(2) + (1 << 30).to_bytes(4)
 
 Job = Callable[[], object]
 
@@ -60,14 +61,18 @@ def frame(kind: int, flags: int, stream: int, body: bytes = b"") -> bytes:
     return len(body).to_bytes(3) + bytes([kind, flags]) + stream.to_bytes(4) + body
 
 
-def text_field(number: int, text: str) -> bytes:
-    size = len(text.encode())
+def field(number: int, value: bytes) -> bytes:
+    size = len(value)
     length = [size] if size < 128 else [size & 127 | 128, size >> 7]
-    return bytes([number << 3 | 2, *length]) + text.encode()
+    return bytes([number << 3 | 2, *length]) + value
 
 
 def filer_calls(cluster: Cluster, method: str, paths: Sequence[str], more: bytes = b"") -> Job:
-    """One gRPC call for each path of the drive, each awaited before the next."""
+    """One gRPC request for each path of the drive, each awaited before the next.
+
+    The requests of `StreamMutateEntry` are deletions, and share one call.
+    """
+    is_stream = method == "StreamMutateEntry"
     fields = {
         ":method": "POST",
         ":scheme": "http",
@@ -83,27 +88,27 @@ def filer_calls(cluster: Cluster, method: str, paths: Sequence[str], more: bytes
     requests = []
     for number, path in enumerate(paths):
         directory, _, name = f"{BUCKET}/{path}".rpartition("/")
-        message = text_field(1, directory) + text_field(2, name) + more
-        requests.append(
-            frame(HEADERS, END_HEADERS, 2 * number + 1, head)
-            + frame(DATA, END_STREAM, 2 * number + 1, len(message).to_bytes(5) + message)
-        )
+        message = field(1, directory.encode()) + field(2, name.encode()) + more
+        message, call = (field(4, message), 1) if is_stream else (message, 2 * number + 1)
+        opening = b"" if is_stream and number else frame(HEADERS, END_HEADERS, call, head)
+        last = 0 if is_stream else END_STREAM
+        requests.append(opening + frame(DATA, last, call, len(message).to_bytes(5) + message))
         head = bytes(range(0x80 + 61 + len(fields), 0x80 + 61, -1))
 
     def job() -> None:
         with connect(cluster.filer_port + 10_000) as server, server.makefile("rb") as answers:
-            server.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(SETTINGS, 0, 0))
+            server.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(SETTINGS, 0, 0, WIDE_WINDOW))
             owed = frame(WINDOW_UPDATE, 0, 0, (1 << 30).to_bytes(4))
             for request in requests:
                 server.sendall(owed + request)
                 owed, answered, kind, flags = b"", False, DATA, 0
-                while not (kind == HEADERS and flags & END_STREAM):
+                while not (kind == HEADERS and flags & END_STREAM or is_stream and answered):
                     start = answers.read(9)
                     body, kind, flags = answers.read(int.from_bytes(start[:3])), start[3], start[4]
                     answered |= kind == DATA
                     if kind in (SETTINGS, PING) and not flags & ACK:
                         owed += frame(kind, ACK, 0, body if kind == PING else b"")
-                assert answered, f"{method} failed: {body!r}"
+                assert answered or method == "ListEntries", f"{method} failed: {body!r}"
 
     return job
 
@@ -130,6 +135,12 @@ def download(cluster: Cluster, blobs: Sequence[str]) -> None:
             assert not rest or server.recv_into(buffer, rest, socket.MSG_WAITALL) == rest
 
 
+def listing(cluster: Cluster, directories: Sequence[str]) -> Job:
+    """Each directory once, with a prefix that every name has."""
+    limit = b"\x28\xff\xff\x3f"
+    return filer_calls(cluster, "ListEntries", [f"{it}/" for it in directories], limit)
+
+
 def read_small(cluster: Cluster, files: Sequence[str]) -> Job:
     """A lookup for each open, as close-to-open needs, while another process fetches the data."""
     blobs, lookups = blobs_of(cluster, files), filer_calls(cluster, "LookupDirectoryEntry", files)
@@ -146,7 +157,7 @@ def read_small(cluster: Cluster, files: Sequence[str]) -> Job:
 
 def remove(cluster: Cluster, paths: Sequence[str]) -> Job:
     with_data = b"\x20\x01"
-    return filer_calls(cluster, "DeleteEntry", paths, with_data)
+    return filer_calls(cluster, "StreamMutateEntry", paths, with_data)
 
 
 def read_large(cluster: Cluster, path: str, copy: Path) -> Job:

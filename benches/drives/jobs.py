@@ -76,8 +76,12 @@ def small_floors(timings: Timings, client: Client, tree: Tree, store: Client | C
     if isinstance(store, Cluster):
         with client.mount() as (path, _):
             run("tar", "-xf", tree.archive, cwd=path)
-        bare.floor(READ, floors.read_small(store, tree.files))
-        bare.floor(REMOVE, floors.remove(store, tree.entries))
+        listed = sample(floors.listing(store, sorted({*tree.entries} - {*tree.files})))
+        for job, calls in (
+            (READ, floors.read_small(store, tree.files)),
+            (REMOVE, floors.remove(store, tree.entries)),
+        ):
+            bare.samples[FLOOR, job].append(Sample(listed.ms + sample(calls).ms))
     else:
         small_files(bare, Client(FLOOR, store.mount), tree)
     for job, trips in ROUND_TRIPS.items():

@@ -19,7 +19,7 @@ STORES = ["directory", "seaweed"]
 # The rounds of each input, by store. With these the suite takes about ten minutes.
 ROUNDS = {
     "directory": {"npm": 3, "large": 3, "rest": 1, "venv": 3, "target": 3, "git": 3, "flat": 1},
-    "seaweed": {"npm": 2, "large": 2, "rest": 1, "venv": 1, "target": 1, "git": 1},
+    "seaweed": {"npm": 2, "large": 2, "rest": 1, "venv": 2, "target": 2, "git": 3},
 }
 
 

@@ -1,13 +1,15 @@
-//! The system calls that no export or restore can avoid, on all cores, with no format and no
-//! checksum around them. Prints the milliseconds that they took.
+//! The system calls that no export or restore can avoid, and the checksum of each block, on
+//! all cores and with no format around them. Prints the milliseconds that they took.
 //!
 //! ```text
+//! floor scan TREE                lists TREE, and asks for the status of each name
 //! floor export TREE FILE         lists and reads TREE, and writes as many bytes as its tar has
 //! floor restore TREE FILE ROOT   reads that many bytes of FILE, and makes TREE's files in ROOT
 //! ```
 
 use std::ffi::OsString;
 use std::fs::{self, File};
+use std::hint::black_box;
 use std::io::{Read, Result, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -15,7 +17,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::{Instant, SystemTime};
 
-use rustix::fs::{Mode, OFlags, openat};
+use rustix::fs::{AtFlags, Mode, OFlags, open, openat, statat};
 
 const BLOCK: usize = 1 << 20;
 /// A tar header, after a PAX header and its record of the nanoseconds.
@@ -26,6 +28,15 @@ const SHARE: usize = 64;
 struct Batch {
     directory: PathBuf,
     files: Vec<(OsString, usize)>,
+}
+
+impl Batch {
+    fn of(directory: &Path, files: &[(OsString, usize)]) -> Self {
+        Self {
+            directory: directory.into(),
+            files: files.into(),
+        }
+    }
 }
 
 /// Calls `work` once on each core.
@@ -49,7 +60,7 @@ fn dealer<'a, T>(items: &'a [T]) -> impl Fn() -> Option<&'a T> {
     }
 }
 
-/// The directories, a list for each depth, and the regular files.
+/// The directories, a list for each depth, and the regular files, as yet without their sizes.
 fn list(tree: &Path) -> Result<(Vec<Vec<PathBuf>>, Vec<Batch>)> {
     let (mut levels, batches) = (vec![vec![PathBuf::new()]], Mutex::new(Vec::new()));
     while let Some(level) = levels.last().filter(|level| !level.is_empty()) {
@@ -59,21 +70,16 @@ fn list(tree: &Path) -> Result<(Vec<Vec<PathBuf>>, Vec<Batch>)> {
                 let mut files = Vec::new();
                 for entry in tree.join(directory).read_dir()? {
                     let entry = entry?;
-                    let status = entry.metadata()?;
-                    if status.is_dir() {
+                    let kind = entry.file_type()?;
+                    if kind.is_dir() {
                         let path = directory.join(entry.file_name());
                         deeper.lock().expect("no panic").push(path);
-                    } else if status.is_file() {
-                        files.push((entry.file_name(), status.len() as usize));
+                    } else if kind.is_file() {
+                        files.push((entry.file_name(), 0));
                     }
                 }
-                let shares = files.chunk_by(|a, b| a.1.max(b.1) < BLOCK);
-                let shares = shares.flat_map(|small| small.chunks(SHARE));
-                let mut batches = batches.lock().expect("no panic");
-                batches.extend(shares.map(|files| Batch {
-                    directory: directory.clone(),
-                    files: files.to_vec(),
-                }));
+                let shares = files.chunks(SHARE).map(|files| Batch::of(directory, files));
+                batches.lock().expect("no panic").extend(shares);
             }
             Ok(())
         })?;
@@ -83,11 +89,32 @@ fn list(tree: &Path) -> Result<(Vec<Vec<PathBuf>>, Vec<Batch>)> {
     Ok((levels, batches.into_inner().expect("no panic")))
 }
 
+/// Adds the sizes, and gives each large file a batch of its own.
+fn measure(tree: &Path, batches: &[Batch]) -> Result<Vec<Batch>> {
+    let (measured, deal) = (Mutex::new(Vec::new()), dealer(batches));
+    on_all_cores(|| {
+        while let Some(batch) = deal() {
+            let directory = open(tree.join(&batch.directory), OFlags::PATH, Mode::empty())?;
+            let mut files = batch.files.clone();
+            for (name, size) in &mut files {
+                *size = statat(&directory, &*name, AtFlags::SYMLINK_NOFOLLOW)?.st_size as usize;
+            }
+            let shares = files.chunk_by(|a, b| a.1.max(b.1) < BLOCK);
+            let shares = shares.map(|files| Batch::of(&batch.directory, files));
+            measured.lock().expect("no panic").extend(shares);
+        }
+        Ok(())
+    })?;
+    Ok(measured.into_inner().expect("no panic"))
+}
+
 fn export(tree: &Path, archive: &File) -> Result<()> {
-    let (batches, end) = (list(tree)?.1, AtomicU64::new(0));
+    let (batches, end) = (measure(tree, &list(tree)?.1)?, AtomicU64::new(0));
     let deal = dealer(&batches);
-    let write =
-        |bytes: &[u8]| archive.write_all_at(bytes, end.fetch_add(bytes.len() as u64, Relaxed));
+    let write = |bytes: &[u8]| {
+        black_box(blake3::hash(bytes));
+        archive.write_all_at(bytes, end.fetch_add(bytes.len() as u64, Relaxed))
+    };
     on_all_cores(|| {
         let (mut block, mut filled) = (vec![0; 3 * BLOCK], 0);
         while let Some(batch) = deal() {
@@ -133,6 +160,7 @@ fn restore(levels: &[Vec<PathBuf>], batches: &[Batch], archive: &File, root: &Pa
                     let stored = len + if start == 0 { HEADERS } else { 0 };
                     while unused < stored {
                         archive.read_at(&mut block, end.fetch_add(BLOCK as u64, Relaxed))?;
+                        black_box(blake3::hash(&block));
                         unused += BLOCK;
                     }
                     unused -= stored;
@@ -149,13 +177,15 @@ fn main() -> Result<()> {
     let arguments: Vec<PathBuf> = std::env::args_os().skip(2).map(Into::into).collect();
     let mut start = Instant::now();
     match &arguments[..] {
+        [tree] => drop(measure(tree, &list(tree)?.1)?),
         [tree, file] => export(tree, &File::create(file)?)?,
         [tree, file, root] => {
             let (levels, batches) = list(tree)?;
+            let batches = measure(tree, &batches)?;
             start = Instant::now();
             restore(&levels, &batches, &File::open(file)?, root)?;
         }
-        _ => panic!("expected: export TREE FILE, or restore TREE FILE ROOT"),
+        _ => panic!("expected: scan TREE, export TREE FILE, or restore TREE FILE ROOT"),
     }
     println!("{}", start.elapsed().as_secs_f64() * 1e3);
     Ok(())

@@ -3,11 +3,12 @@
 import statistics
 import subprocess
 from functools import partial
+from pathlib import Path
 
 from harness import SANDKEEP, background, eventually, sandkeep, sh
 from harness.daemon import Daemon, ok
 from harness.s3 import BUCKET, S3
-from measure import Contender, Running, Sample, command, race, sample, script
+from measure import Contender, Running, Sample, command, race, sample, script, typical
 from results import Section
 from snapshots.setting import CHANGES, TAR, Setting, export, floor, pid_of
 from workloads import DEPS
@@ -27,10 +28,12 @@ def uploads(setting: Setting, store: S3, where: str) -> None:
         parts = " ".join(f"-T {it} '{store.put_url(it.name)}'" for it in site.base.glob("part*"))
         parts = f"curl -sfZ --parallel-max 8 --parallel-immediate {parts}"
         reading = f"$FLOOR export {source.upper} /dev/null"
+        hidden = f"$FLOOR export {box.overlay.root}/node_modules /dev/null"
         with box.serve() as daemon:
             contenders = [
                 Contender("curl", script(whole)),
                 Contender("floor", script(f"{reading} & {parts}; wait $!")),
+                Contender("floor, hidden", script(f"{hidden} & {parts}; wait $!")),
                 Contender("`s3://`", save(f"s3://{BUCKET}/ours.tar", env=store.env)),
                 Contender(
                     "REST, multipart, upper layer hidden",
@@ -44,10 +47,11 @@ def uploads(setting: Setting, store: S3, where: str) -> None:
                 )
                 contenders.append(Contender("one PUT", save(store.put_url("ours.tar"))))
             costs = race(*contenders, rounds=setting.rounds)
-    curl, floors = costs.pop("curl"), [costs.pop("floor"), costs.pop("floor of one", None)]
-    for how, ours in costs.items():
+    curl = costs.pop("curl")
+    floors = [costs.pop(name) for name in list(costs) if name.startswith("floor")]
+    for (how, ours), least in zip(costs.items(), floors, strict=True):
         job, target = f"export deps {where}, {how}", 1 / 1.15 if is_near else 4
-        TRANSFERS.compare(job, ours, "curl -T alone", curl, target, floors[how == "one PUT"])
+        TRANSFERS.compare(job, ours, "curl -T alone", curl, target, least)
 
 
 def downloads(setting: Setting, store: S3, where: str) -> None:
@@ -133,17 +137,19 @@ def lazy_big(setting: Setting) -> None:
     setting.leftovers.close()
 
 
-def edit_and_checkpoint(setting: Setting, daemon: Daemon, layout: str) -> None:
-    s3, steps = setting.s3, []
+def edit_and_checkpoint(setting: Setting, daemon: Daemon, layout: str, root: Path) -> None:
+    s3, steps, scans = setting.s3, [], []
     daemon.start("while :; do sleep 0.1; done")
     full = export(daemon, url=s3.put_url("0.tar"), live=True)
     for number in range(setting.rounds + 2):
         daemon.sh("echo // >>/node_modules/lodash/map.js")
         request = {"url": s3.put_url(f"{number + 1}.tar"), "parent": s3.get_url(f"{number}.tar")}
         steps.append(export(daemon, live=True, **request))
+        scans.append(floor("scan", root / "node_modules"))
     pause = statistics.median(step["pauseMs"] for step in steps)
     CHECKPOINTS.value(f"pause for all of deps, {layout}", full["pauseMs"], "ms")
-    CHECKPOINTS.value(f"pause for an increment after one edit, {layout}", pause, "ms", 150)
+    job = f"pause for an increment after one edit, {layout}"
+    CHECKPOINTS.value(job, pause, "ms", 150, floor=typical(scans))
     share = steps[-1]["size"] / full["size"] * 1e6
     CHECKPOINTS.value("that increment's share of the whole", share, "ppm", 1000)
 
@@ -154,11 +160,12 @@ def checkpoints(setting: Setting) -> None:
         box = site.box(setting.image)
         box.overlay.sh(CHANGES["deps"])
         with box.serve() as daemon:
-            edit_and_checkpoint(setting, daemon, "upper layer hidden")
+            edit_and_checkpoint(setting, daemon, "upper layer hidden", box.overlay.root)
     with setting.apart() as site:
-        with site.run(setting.image) as sandbox:
+        state = site.tmpfs("size=100%") / "state"
+        with site.run(setting.image, "--state", state) as sandbox:
             sh(CHANGES["deps"], sandbox.root)
-            edit_and_checkpoint(setting, sandbox.daemon, "under `run`")
+            edit_and_checkpoint(setting, sandbox.daemon, "under `run`", state / "upper")
 
         flags = ("--from", s3.get_url("0.tar"))
         with (
