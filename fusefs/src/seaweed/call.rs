@@ -13,10 +13,17 @@ const TRANSIENT_CODES: [&str; 4] = ["1", "4", "9", "14"];
 
 pub type Broken = Box<dyn std::error::Error>;
 
-pub enum Status {
-    Ok,
+/// How a call ended on a connection that is still sound.
+pub type Status = Result<(), Failure>;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub enum Failure {
+    Transport(String),
+    /// The filer's own words. It uses no status codes worth the name.
+    Status(String),
+    /// The filer lacks the method.
     Unimplemented(String),
-    Failed(String),
 }
 
 pub struct Call {
@@ -76,10 +83,10 @@ impl Call {
         let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
         let message = text("grpc-message").unwrap_or_default();
         match text("grpc-status").ok_or("the answer is not gRPC")? {
-            "0" => Ok(Status::Ok),
-            "12" => Ok(Status::Unimplemented(message.into())),
+            "0" => Ok(Ok(())),
+            "12" => Ok(Err(Failure::Unimplemented(message.into()))),
             code if TRANSIENT_CODES.contains(&code) => Err(message.into()),
-            _ => Ok(Status::Failed(message.into())),
+            _ => Ok(Err(Failure::Status(message.into()))),
         }
     }
 }

@@ -3,8 +3,9 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use super::call::Failure;
 use super::entry::Stamp;
-use super::grpc::{CALL_LIMIT, Channel, Failure};
+use super::grpc::{CALL_LIMIT, Channel};
 use super::proto::{self, Chunk, Entry, Event, Mutation};
 use super::retry::{Attempt, Fault, Patience};
 use crate::store::Errno;
@@ -95,10 +96,10 @@ impl Filer {
 
     /// On the stream, which costs the filer a quarter less than a call of its own.
     fn mutate(&self, mutation: Mutation) -> Attempt<proto::Outcome> {
+        let request = proto::MutateRequest {
+            mutation: Some(mutation),
+        };
         if self.has_mutation_stream.load(Relaxed) {
-            let request = proto::MutateRequest {
-                mutation: Some(mutation.clone()),
-            };
             match self.channel.converse("StreamMutateEntry", &request) {
                 Err(Failure::Unimplemented(_)) => self.has_mutation_stream.store(false, Relaxed),
                 answer => {
@@ -108,7 +109,7 @@ impl Filer {
                 }
             }
         }
-        Ok(match mutation {
+        Ok(match request.mutation.expect("set above") {
             Mutation::Create(request) => self.channel.call("CreateEntry", &request)?,
             Mutation::Delete(request) => self.channel.call("DeleteEntry", &request)?,
         })

@@ -17,23 +17,13 @@ use tokio::runtime::Runtime;
 use tokio::time::timeout;
 
 use super::address::Address;
-use super::call::{Broken, Call, Status};
+use super::call::{Broken, Call, Failure, Status};
 use crate::vigil::Vigil;
 
 /// Well under a lease, so that no call is still on its way when the lease passes to another.
 pub const CALL_LIMIT: Duration = Duration::from_secs(5);
 /// How long to watch for an answer before sleeping, if the filer is near enough for that.
 const VIGIL: Duration = Duration::from_micros(300);
-
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub enum Failure {
-    Transport(String),
-    /// The filer's own words. It uses no status codes worth the name.
-    Status(String),
-    /// The filer lacks the method.
-    Unimplemented(String),
-}
 
 struct Connection {
     link: Link,
@@ -94,7 +84,7 @@ impl Channel {
                 return call.end().await;
             }
             link.conversation = Some(call);
-            Ok(Status::Ok)
+            Ok(Ok(()))
         })?;
         answered(method, answer)
     }
@@ -111,7 +101,7 @@ impl Channel {
             let mut call = Call::start(&mut link.sender, self.uri(method), request, true).await?;
             while let Some(answer) = call.next().await? {
                 if !take(answer) {
-                    return Ok(Status::Ok);
+                    return Ok(Ok(()));
                 }
             }
             call.end().await
@@ -146,9 +136,7 @@ impl Channel {
                 Ok(status)
             });
         match outcome {
-            Ok(Status::Ok) => Ok(()),
-            Ok(Status::Unimplemented(message)) => Err(Failure::Unimplemented(message)),
-            Ok(Status::Failed(message)) => Err(Failure::Status(message)),
+            Ok(status) => status,
             Err(cause) => {
                 // Whatever broke this connection has most likely broken them all.
                 drop(std::mem::take(&mut *self.idle.lock()));
