@@ -108,7 +108,7 @@ def filer_calls(cluster: Cluster, method: str, paths: Sequence[str], more: bytes
                     answered |= kind == DATA
                     if kind in (SETTINGS, PING) and not flags & ACK:
                         owed += frame(kind, ACK, 0, body if kind == PING else b"")
-                assert answered or method == "ListEntries", f"{method} failed: {body!r}"
+                assert answered, f"{method} failed: {body!r}"
 
     return job
 

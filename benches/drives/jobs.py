@@ -76,7 +76,8 @@ def small_floors(timings: Timings, client: Client, tree: Tree, store: Client | C
     if isinstance(store, Cluster):
         with client.mount() as (path, _):
             run("tar", "-xf", tree.archive, cwd=path)
-        listed = sample(floors.listing(store, sorted({*tree.entries} - {*tree.files})))
+        parents = {it.rpartition("/")[0] for it in tree.entries} - {""}
+        listed = sample(floors.listing(store, sorted(parents)))
         for job, calls in (
             (READ, floors.read_small(store, tree.files)),
             (REMOVE, floors.remove(store, tree.entries)),

@@ -17,7 +17,7 @@ TRANSFERS, CHECKPOINTS = Section("Snapshots through S3"), Section("Checkpoints")
 
 
 def uploads(setting: Setting, store: S3, where: str) -> None:
-    is_near = store is setting.s3
+    is_near, rest = store is setting.s3, "REST, multipart, upper layer hidden"
     with setting.apart() as site:
         box, theirs = site.box(setting.image), site.base / "theirs.tar"
         source = setting.changed(site, "deps")
@@ -32,26 +32,25 @@ def uploads(setting: Setting, store: S3, where: str) -> None:
         with box.serve() as daemon:
             contenders = [
                 Contender("curl", script(whole)),
-                Contender("floor", script(f"{reading} & {parts}; wait $!")),
-                Contender("floor, hidden", script(f"{hidden} & {parts}; wait $!")),
+                Contender("floor of `s3://`", script(f"{reading} & {parts}; wait $!")),
+                Contender(f"floor of {rest}", script(f"{hidden} & {parts}; wait $!")),
                 Contender("`s3://`", save(f"s3://{BUCKET}/ours.tar", env=store.env)),
                 Contender(
-                    "REST, multipart, upper layer hidden",
+                    rest,
                     lambda: export(daemon, multipart=store.multipart("ours.tar", 40, 32 << 20)),
                     servers=pid_of(daemon),
                 ),
             ]
             if is_near:
                 contenders.append(
-                    Contender("floor of one", script(f"{reading} & {whole}; wait $!"))
+                    Contender("floor of one PUT", script(f"{reading} & {whole}; wait $!"))
                 )
                 contenders.append(Contender("one PUT", save(store.put_url("ours.tar"))))
             costs = race(*contenders, rounds=setting.rounds)
     curl = costs.pop("curl")
-    floors = [costs.pop(name) for name in list(costs) if name.startswith("floor")]
-    for (how, ours), least in zip(costs.items(), floors, strict=True):
+    for how in (name for name in costs if not name.startswith("floor")):
         job, target = f"export deps {where}, {how}", 1 / 1.15 if is_near else 4
-        TRANSFERS.compare(job, ours, "curl -T alone", curl, target, least)
+        TRANSFERS.compare(job, costs[how], "curl -T alone", curl, target, costs[f"floor of {how}"])
 
 
 def downloads(setting: Setting, store: S3, where: str) -> None:

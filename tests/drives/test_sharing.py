@@ -232,7 +232,7 @@ def test_a_directory_moved_out_of_the_subpath_is_out_of_reach(share):
             lambda: os.open("new", os.O_CREAT, dir_fd=held),
             lambda: os.unlink("secret", dir_fd=held),
             lambda: os.mkdir("new", dir_fd=held),
-            lambda: (part / "d/secret").read_bytes(),
+            lambda: (part / "d/secret").open(),
         ):
             with pytest.raises(OSError):
                 reach()
