@@ -36,6 +36,7 @@ const ROOT: &str = "/";
 pub const STOP_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub type Result<T> = std::result::Result<T, Error>;
+type Claim = OwnedMutexGuard<()>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -154,13 +155,12 @@ impl Sandbox {
     pub async fn resume(self: &Arc<Self>) -> Result<QuiesceStatus> {
         let (sandbox, busy) = (self.clone(), self.claim()?);
         blocking(move || {
-            let _busy = busy;
             sandbox.thaw()?;
             if sandbox.gate.status().state == QuiesceState::Restoring {
                 // What the workload does from here on must not be restored over at the next start.
                 import::Mark::give_up()?;
             }
-            sandbox.update(|record| {
+            sandbox.conclude(busy, |record| {
                 (record.stopped, record.pending) = (None, None);
                 record.status.activate();
             });
@@ -182,7 +182,9 @@ impl Sandbox {
     }
 
     /// Keeps exports and restores from starting.
-    pub fn claim(&self) -> Result<OwnedMutexGuard<()>> {
+    pub fn claim(&self) -> Result<Claim> {
+        // Waits out `conclude`, so that a job which shows as ended refuses nobody.
+        let _record = lock(&self.record);
         let busy = self.busy.clone().try_lock_owned();
         busy.or(Err(Error::Conflict(
             "an export or a restore is in progress; see /archive/status",
@@ -199,8 +201,22 @@ impl Sandbox {
     fn try_update(&self, change: impl FnOnce(&mut Record)) -> anyhow::Result<()> {
         let mut record = lock(&self.record);
         change(&mut record);
+        self.publish(&record)
+    }
+
+    fn publish(&self, record: &Record) -> anyhow::Result<()> {
         self.gate.update(|status| *status = record.status.clone());
-        state_file::store(&self.record_path, &*record)
+        state_file::store(&self.record_path, record)
+    }
+
+    /// Makes a job's last change and gives up its claim, as one step.
+    fn conclude(&self, claim: Claim, change: impl FnOnce(&mut Record)) {
+        let mut record = lock(&self.record);
+        change(&mut record);
+        if let Err(error) = self.publish(&record) {
+            tracing::error!("{error:#}");
+        }
+        drop(claim);
     }
 
     fn update(&self, change: impl FnOnce(&mut Record)) {

@@ -125,7 +125,7 @@ impl Sandbox {
         self.update(|record| record.status.export = Some(ExportProgress::default()));
         let sandbox = self.clone();
         Ok(Job(tokio::spawn(async move {
-            let (_busy, _awake) = (busy, Awake::hold());
+            let _awake = Awake::hold();
             let was_active = sandbox.gate.status().state == QuiesceState::Active;
             let outcome = metrics::timed("export", export.run(destination, progress.clone())).await;
             metrics::EXPORTED_BYTES.inc_by(outcome.as_ref().map_or(0, |result| result.size));
@@ -135,7 +135,7 @@ impl Sandbox {
                     .thaw()
                     .inspect_err(|error| tracing::error!("{error}"))
                     .is_ok();
-            sandbox.update(|record| {
+            sandbox.conclude(busy, |record| {
                 let export = record.status.export.get_or_insert_default();
                 export.finish(outcome.as_ref().err().map(ToString::to_string));
                 export.sent = progress.done.get();

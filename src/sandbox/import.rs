@@ -9,12 +9,11 @@ use archive::{Location, Manifest, Progress, RESTORE_MARK, Restore};
 use rustix::fs::{XattrFlags, removexattr, setxattr};
 use rustix::io::Errno;
 use serde::Serialize;
-use tokio::sync::OwnedMutexGuard;
 use utoipa::ToSchema;
 
 use super::host::{Event, Host};
 use super::record::Workload;
-use super::{Error, Job, ROOT, Result, STOP_TIMEOUT, Sandbox, blocking, lock};
+use super::{Claim, Error, Job, ROOT, Result, STOP_TIMEOUT, Sandbox, blocking, lock};
 use crate::drives::Drives;
 use crate::gate::status::{QuiesceState, RestoreProgress, RestoreState};
 use crate::metrics;
@@ -141,29 +140,35 @@ impl Sandbox {
                     };
                     self.spawn_restore(request, Mark::WritingAtBoot, progress, busy);
                 }
-                Err(error) => self.end_restore(Some(format!("{BOOT_URL}: {error}"))),
+                Err(error) => self.end_restore(busy, Some(format!("{BOOT_URL}: {error}"))),
             }
         } else if mark.is_some_and(|mark| mark != Mark::Done) {
             self.update(|record| record.status.enter(QuiesceState::Restoring, FAILED));
         } else if lock(&self.record).pending.is_some() {
-            self.update(|record| record.status.enter(QuiesceState::Restoring, REASON));
-            tokio::spawn(async move {
-                let _busy = busy;
-                let outcome = sandbox.relaunch().await;
-                sandbox.end_restore(outcome.as_ref().err().map(ToString::to_string));
-                if let Some(host) = &sandbox.host {
-                    if outcome.is_err() {
-                        host.announce(Event::Failed);
-                    }
-                    host.announce(Event::Ready);
+            self.update(|record| {
+                record.status.enter(QuiesceState::Restoring, REASON);
+                // The restore that the last daemon left unfinished goes on.
+                if let Some(restore) = &mut record.status.restore {
+                    restore.state = RestoreState::Relaunching;
+                    (restore.course.finished_at, restore.course.error) = (None, None);
                 }
+            });
+            tokio::spawn(async move {
+                let outcome = sandbox.relaunch().await;
+                if outcome.is_err() {
+                    sandbox.announce(Event::Failed);
+                }
+                sandbox.end_restore(busy, outcome.as_ref().err().map(ToString::to_string));
+                sandbox.announce(Event::Ready);
             });
             return Ok(());
         }
-        self.host
-            .iter()
-            .for_each(|host| host.announce(Event::Ready));
+        self.announce(Event::Ready);
         Ok(())
+    }
+
+    fn announce(&self, event: Event) {
+        self.host.iter().for_each(|host| host.announce(event));
     }
 
     /// The workload is stopped only once the archive has been opened and found to fit.
@@ -182,25 +187,25 @@ impl Sandbox {
         request: Import,
         mark: Mark,
         progress: Arc<Progress>,
-        busy: OwnedMutexGuard<()>,
+        busy: Claim,
     ) -> Job<ImportResult> {
         let sandbox = self.clone();
         Job(tokio::spawn(async move {
-            let (_busy, _awake) = (busy, Awake::hold());
+            let _awake = Awake::hold();
             let outcome =
                 metrics::timed("restore", sandbox.restore(request, mark, progress.clone())).await;
             metrics::RESTORED_BYTES.inc_by(progress.done.get());
-            sandbox.end_restore(outcome.as_ref().err().map(ToString::to_string));
+            sandbox.end_restore(busy, outcome.as_ref().err().map(ToString::to_string));
             outcome
         }))
     }
 
-    fn end_restore(&self, error: Option<String>) {
+    fn end_restore(&self, busy: Claim, error: Option<String>) {
         let progress = lock(&self.progress).clone();
         error
             .iter()
             .for_each(|error| tracing::warn!("the restore failed: {error}"));
-        self.update(|record| {
+        self.conclude(busy, |record| {
             let status = &mut record.status;
             match &error {
                 None => status.activate(),

@@ -40,6 +40,12 @@ def killings(trace: Path, seed: object, count: int) -> list[list[str]]:
     ]
 
 
+def dawdling(call: str) -> list[str]:
+    """The same, to hold up each such call and so widen the window around it."""
+    delay = f"inject={call}:delay_enter=200ms"
+    return ["strace", "-fqq", "-o", "/dev/null", "-e", f"trace={call}", "-e", delay]
+
+
 @contextmanager
 def attached(strace: Sequence[str], pid: int) -> Iterator[None]:
     """Applies one of those to a running process, but not to the programs that it starts."""

@@ -2,13 +2,14 @@
 
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import httpx
 import pytest
 
 from harness import SANDKEEP, eventually, run, sandkeep
-from harness.crash import attached, killings, recording
+from harness.crash import attached, dawdling, killings, recording
 from harness.daemon import ok
 from harness.s3 import BUCKET
 from harness.trees import assert_same, read_tree
@@ -200,3 +201,28 @@ def test_a_daemon_killed_in_a_restore_starts_the_workload_once_on_whole_files(
             assert daemon.get("/process/worker")["status"] == "running", prefix
             ok(daemon.http.delete("/process/worker/kill"))
             eventually(lambda: run("pgrep", "-fx", "sleep 986", check=False).returncode)
+
+
+def test_a_restore_that_the_next_daemon_takes_up_shows_as_under_way(site, image, s3):
+    first, box, key = site.box(image), site.box(image), s3.new_key()
+    with first.serve() as daemon:
+        daemon.start("exec sleep 985", name="worker")
+        ok(export(daemon, url=s3.put_url(key)))
+    with box.serve() as daemon, attached(dawdling("fsync"), daemon.process.pid):
+        ok(daemon.http.post("/archive/import", json={"url": s3.get_url(key), "async": True}))
+        eventually(lambda: status(daemon)["restore"]["state"] == "relaunching")
+        daemon.crash()
+    slow = replace(box, prefix=["strace", "-D", *dawdling("fsync")[1:], *box.prefix])
+    with slow.serve() as daemon:
+        now = settled(daemon, "restore")
+        assert (now["state"], now["restore"]["state"]) == ("active", "succeeded")
+
+
+def test_a_job_that_shows_as_ended_refuses_no_other(site, image, s3):
+    box, key = site.box(image), s3.new_key()
+    with box.serve() as daemon, attached(dawdling("fsync"), daemon.process.pid):
+        ok(export(daemon, url=s3.put_url(key), **{"async": True}))
+        settled(daemon, "export")
+        ok(daemon.http.post("/archive/import", json={"url": s3.get_url(key), "async": True}))
+        settled(daemon, "restore")
+        assert ok(daemon.http.post("/archive/resume"))["state"] == "active"
