@@ -1,5 +1,6 @@
 //! Where archives are kept: files, pipes, presigned URLs and `s3://`.
 
+mod body;
 mod download;
 mod file;
 mod http;

@@ -1,6 +1,7 @@
 """Archives to and from MinIO, over a network that fails."""
 
 import itertools
+import json
 import signal
 import subprocess
 import threading
@@ -46,9 +47,21 @@ def test_presigned_urls_and_s3_names(s3, source, assert_restores, suffix):
     assert_restores(f"s3://{BUCKET}/{key}", env=s3.env)
     source.sh("echo more >>large")
     sandkeep("export", source.root, f"s3://{BUCKET}/{key}", env=s3.env)
-    assert s3.client.head_object(Bucket=BUCKET, Key=key)["ETag"].endswith('-3"')
+    parts = 3 if suffix == ".tar" else 4
+    assert s3.client.head_object(Bucket=BUCKET, Key=key)["ETag"].endswith(f'-{parts}"')
     # As `$(cat url.txt)` gives a URL that was saved on Windows.
     assert_restores(s3.get_url(key) + "\r")
+
+
+def test_a_small_compressed_archive_takes_one_request(s3, faulty, source, assert_restores):
+    source.sh("head -c 30M /dev/zero >large")
+    key = s3.new_key(".zst")
+    done = sandkeep(
+        "export", source.root, f"s3://{BUCKET}/{key}", "--json", env=s3.through(faulty.port).env
+    )
+    assert [it.method for it in faulty.seen] == ["PUT"]
+    assert json.loads(done.stdout)["size"] == len(s3.read(key))
+    assert_restores(s3.get_url(key))
 
 
 def test_tls_is_verified(site, source, assert_restores):
@@ -69,8 +82,10 @@ def test_signed_headers_are_sent(s3, source):
     assert list(s3.client.head_object(Bucket=BUCKET, Key=key)["Metadata"].values()) == ["me"]
 
 
-@pytest.mark.parametrize("single", [True, False])
-def test_every_request_survives_drops_and_errors(s3, faulty, source, assert_restores, single):
+@pytest.mark.parametrize(("single", "suffix"), [(True, ""), (False, ""), (False, ".zst")])
+def test_every_request_survives_drops_and_errors(
+    s3, faulty, source, assert_restores, single, suffix
+):
     tries = Counter()
 
     def fail_thrice(exchange):
@@ -91,7 +106,7 @@ def test_every_request_survives_drops_and_errors(s3, faulty, source, assert_rest
         elif tries[what] == 3:
             exchange.answer = (400, b"<Error><Code>RequestTimeout</Code></Error>")
 
-    faulty.rule, key, store = fail_thrice, s3.new_key(), s3.through(faulty.port)
+    faulty.rule, key, store = fail_thrice, s3.new_key(suffix), s3.through(faulty.port)
     location = store.put_url(key) if single else f"s3://{BUCKET}/{key}"
     log = sandkeep("export", source.root, location, env=store.env).stderr
     log += assert_restores(store.get_url(key)).stderr
@@ -137,7 +152,11 @@ def test_a_completion_without_its_result_is_tried_again(s3, faulty, source, repl
 
 
 @pytest.mark.parametrize("fault", ["part", "completion", "lost reply", "file changes"])
-def test_a_failed_upload_is_aborted_and_keeps_the_old_archive(s3, faulty, source, fault):
+@pytest.mark.parametrize("suffix", [".tar", ".tar.zst"])
+def test_a_failed_upload_is_aborted_and_keeps_the_old_archive(s3, faulty, source, fault, suffix):
+    if fault == "file changes":
+        source.sh("head -c 16M /dev/urandom >>large")  # More than is read before the upload starts.
+
     def rule(exchange):
         if fault == "part" and "partNumber=2" in exchange.path:
             exchange.answer = (403, b"<Error><Code>AccessDenied</Code></Error>")
@@ -148,7 +167,7 @@ def test_a_failed_upload_is_aborted_and_keeps_the_old_archive(s3, faulty, source
         elif fault == "file changes" and "uploads" in exchange.path:
             source.sh("echo late >>large")
 
-    faulty.rule, key = rule, s3.new_key()
+    faulty.rule, key = rule, s3.new_key(suffix)
     s3.write(key, b"before")
     env = s3.through(faulty.port).env
     failed = sandkeep("export", source.root, f"s3://{BUCKET}/{key}", env=env, check=False)

@@ -51,9 +51,7 @@ impl Payload {
     pub(crate) fn stream(self: &Arc<Self>, mut output: &File, name: &str) -> Result<u64> {
         // Fewer wake-ups for whoever reads a pipe. Anything else refuses, harmlessly.
         let _ = rustix::pipe::fcntl_setpipe_size(output, BLOCK as usize);
-        let payload = Arc::clone(self);
-        let mut pieces = workers::in_order(0..self.pieces(), move |number| payload.piece(number));
-        pieces.try_fold(0, |size, piece| {
+        self.in_order().try_fold(0, |size, piece| {
             let piece = piece?;
             output.write_all(&piece).doing("write", name)?;
             Ok(size + piece.len() as u64)

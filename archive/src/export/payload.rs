@@ -76,6 +76,11 @@ impl Payload {
         self.frames.is_some()
     }
 
+    /// Before compression.
+    pub(crate) fn plain_size(&self) -> u64 {
+        self.blocks.size()
+    }
+
     pub(crate) fn pieces(&self) -> usize {
         self.counted.len()
     }
@@ -89,8 +94,14 @@ impl Payload {
         Ok(piece)
     }
 
-    /// Where each piece starts, and last where the archive ends. HTTP needs the length first, so a
-    /// compressed archive is compressed once here and again as it is sent, and is never staged.
+    /// All the pieces, made on all cores.
+    pub(crate) fn in_order(self: &Arc<Self>) -> impl Iterator<Item = Result<Piece>> + Send + use<> {
+        let payload = Arc::clone(self);
+        workers::in_order(0..self.pieces(), move |number| payload.piece(number))
+    }
+
+    /// Where each piece starts, and last where the archive ends. To learn that, a compressed
+    /// archive is compressed once here, and then again as it is sent.
     pub(crate) fn offsets(self: &Arc<Self>) -> Result<Vec<u64>> {
         if !self.is_compressed() {
             let starts = (0..self.pieces())

@@ -1,20 +1,21 @@
 //! Uploads the parts of an archive in parallel, then commits or discards them.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use reqwest::StatusCode;
 use reqwest::header::{CONTENT_TYPE, HeaderMap};
 
 use super::Presigned;
+use super::body::{Body, Measured};
 use super::http::{CONNECTIONS, Connection};
 use super::retry::{Failure, Reply, retry};
-use super::upload::{PUT_LIMIT, Upload};
+use super::upload::{self, PUT_LIMIT};
 use crate::export::Payload;
 use crate::{Error, Progress, Result};
 
-const SMALLEST_PART: u64 = 5 << 20;
+pub(super) const SMALLEST_PART: u64 = 5 << 20;
 pub(super) const MOST_PARTS: u64 = 10_000;
 const UNKNOWN_OUTCOME: &str = "the outcome is unknown: a reply was lost, and the store no longer has the upload; export again";
 
@@ -72,13 +73,11 @@ impl Multipart {
     }
 
     pub(super) fn upload(&self, payload: &Arc<Payload>) -> Result<u64> {
-        let upload = Upload::new(payload)
-            .and_then(|upload| self.check(Some(upload.size())).map(|()| upload));
-        send(
-            &upload.inspect_err(|_| self.abandon())?,
-            self.part_size,
-            self,
-        )
+        let archive = Measured::new(payload)
+            .and_then(|archive| self.check(Some(archive.size())).map(|()| archive))
+            .inspect_err(|_| self.abandon())?;
+        let parts = archive.parts(self.part_size);
+        send(parts, CONNECTIONS, self, &payload.progress)
     }
 
     pub(super) fn abandon(&self) {
@@ -86,51 +85,55 @@ impl Multipart {
     }
 }
 
-pub(super) fn send(upload: &Upload, part_size: u64, urls: &impl Urls) -> Result<u64> {
-    let sent = send_parts(upload, part_size, urls)
-        .and_then(|etags| complete(urls, &etags, &upload.payload.progress));
-    sent.map(|()| upload.size()).inspect_err(|_| abort(urls))
+/// Returns the bytes stored. Each of the `connections` takes a part when it is free.
+pub(super) fn send(
+    parts: impl Iterator<Item = Result<Body>> + Send,
+    connections: usize,
+    urls: &impl Urls,
+    progress: &Progress,
+) -> Result<u64> {
+    let sent = send_parts(parts, connections, urls, progress)
+        .and_then(|(etags, size)| complete(urls, &etags, progress).map(|()| size));
+    sent.inspect_err(|_| abort(urls))
 }
 
-fn send_parts(upload: &Upload, part_size: u64, urls: &impl Urls) -> Result<Vec<String>> {
-    let etags = vec![OnceLock::new(); upload.size().div_ceil(part_size) as usize];
-    let (next, failure) = (AtomicUsize::new(0), OnceLock::new());
+/// Returns their ETags, and the sum of their sizes.
+fn send_parts(
+    parts: impl Iterator<Item = Result<Body>> + Send,
+    connections: usize,
+    urls: &impl Urls,
+    progress: &Progress,
+) -> Result<(Vec<String>, u64)> {
+    let connections = connections.min(parts.size_hint().1.unwrap_or(usize::MAX));
+    let (parts, sent) = (Mutex::new(parts.enumerate()), Mutex::new(BTreeMap::new()));
+    let (next, failure) = (|| parts.lock().expect("no panic").next(), OnceLock::new());
     let work = || {
         let connection = Connection::new(&urls.part(0))?;
-        loop {
-            let number = next.fetch_add(1, Relaxed);
-            let Some(slot) = etags.get(number) else {
-                return Ok(());
-            };
-            let start = number as u64 * part_size;
-            let range = start..upload.size().min(start + part_size);
-            let etag = upload.put(&connection, || urls.part(number), &HeaderMap::new(), range)?;
-            let (location, reason) = (
-                urls.part(number).to_string(),
-                "the store gave no ETag for a part".into(),
-            );
-            let etag = etag.ok_or(Error::Transfer {
+        while let Some((number, part)) = next() {
+            let (part, url) = (part?, || urls.part(number));
+            let etag = upload::put(&connection, url, &HeaderMap::new(), &part, progress)?;
+            let etag = etag.ok_or_else(|| Error::Transfer {
                 action: "uploading to",
-                location,
-                reason,
+                location: url().to_string(),
+                reason: "the store gave no ETag for a part".into(),
             })?;
-            slot.get_or_init(|| etag);
+            (sent.lock().expect("no panic")).insert(number, (etag, part.len()));
         }
+        Ok(())
     };
     std::thread::scope(|scope| {
-        for _ in 0..CONNECTIONS.min(etags.len()) {
+        for _ in 0..connections {
             scope.spawn(|| {
                 if let Err(error) = work() {
                     failure.get_or_init(|| error);
-                    upload.payload.progress.cancel();
+                    progress.cancel();
                 }
             });
         }
     });
-    failure.into_inner().map_or_else(
-        || Ok(etags.into_iter().filter_map(OnceLock::into_inner).collect()),
-        Err,
-    )
+    failure.into_inner().map_or(Ok(()), Err)?;
+    let (etags, sizes): (_, Vec<u64>) = sent.into_inner().expect("no panic").into_values().unzip();
+    Ok((etags, sizes.iter().sum()))
 }
 
 fn complete(urls: &impl Urls, etags: &[String], progress: &Progress) -> Result<()> {

@@ -8,13 +8,20 @@ use reqwest::header::{CONTENT_LENGTH, HeaderMap};
 use rusty_s3::{Bucket, Credentials, Method, UrlStyle};
 
 use super::Presigned;
+use super::body::{self, Body, Measured};
 use super::http::{CONNECTIONS, Connection};
-use super::multipart::{self, MOST_PARTS, Urls};
+use super::multipart::{self, MOST_PARTS, SMALLEST_PART, Urls};
 use super::retry::{Reply, retry};
-use super::upload::Upload;
+use super::upload;
 use crate::export::Payload;
 use crate::format::BLOCK;
-use crate::{Error, Result};
+use crate::{Error, Progress, Result};
+
+/// Of a compressed archive, this many parts are in memory, each with a connection.
+const GATHERED_AT_ONCE: usize = 6;
+/// A larger one might need more of the smallest parts than S3 takes.
+const LARGEST_GATHERED: u64 = 48 << 30;
+const _: () = assert!(LARGEST_GATHERED + LARGEST_GATHERED / 100 < SMALLEST_PART * MOST_PARTS);
 
 pub struct Object {
     name: String,
@@ -119,23 +126,33 @@ impl Object {
 
     pub(super) fn upload(&self, payload: &Arc<Payload>) -> Result<u64> {
         self.check_credentials()?;
-        let upload = Upload::new(payload)?;
-        let (size, progress) = (upload.size(), &payload.progress);
-        let connection = Connection::new(&self.sign(Method::Put, &[]))?;
+        let progress = &payload.progress;
+        if payload.is_compressed() && payload.plain_size() <= LARGEST_GATHERED {
+            let parts = body::gather(payload, SMALLEST_PART as usize);
+            return self.send(parts, GATHERED_AT_ONCE, progress);
+        }
+        let archive = Measured::new(payload)?;
+        let size = archive.size();
         // Two rounds of parts keep every connection busy, and a retry stays cheap.
         let part_size = (size / (2 * CONNECTIONS as u64)).clamp(8 * BLOCK, 64 * BLOCK);
         let part_size = part_size
             .max(size.div_ceil(MOST_PARTS))
             .next_multiple_of(BLOCK);
-        if size <= part_size {
-            return upload
-                .put(
-                    &connection,
-                    || self.sign(Method::Put, &[]),
-                    &HeaderMap::new(),
-                    0..size,
-                )
-                .map(|_| size);
+        self.send(archive.parts(part_size), CONNECTIONS, progress)
+    }
+
+    fn send(
+        &self,
+        mut parts: impl Iterator<Item = Result<Body>> + Send,
+        connections: usize,
+        progress: &Progress,
+    ) -> Result<u64> {
+        let url = || self.sign(Method::Put, &[]);
+        let connection = Connection::new(&url())?;
+        let first: Vec<Body> = parts.by_ref().take(2).collect::<Result<_>>()?;
+        if let [whole] = &first[..] {
+            upload::put(&connection, url, &HeaderMap::new(), whole, progress)?;
+            return Ok(whole.len());
         }
         let create = self.sign(Method::Post, &[("uploads", "")]);
         let id = retry("starting an upload to", &create, progress, || {
@@ -152,7 +169,8 @@ impl Object {
                 .filter(|_| status.is_success())
                 .ok_or_else(|| reply.into_failure(status))
         })?;
-        multipart::send(&upload, part_size, &Created { object: self, id })
+        let parts = first.into_iter().map(Ok).chain(parts);
+        multipart::send(parts, connections, &Created { object: self, id }, progress)
     }
 }
 

@@ -1,18 +1,17 @@
-//! Sends a range of an archive in one PUT. A retry makes the bytes again from their source.
+//! Sends an archive, or a part of one, in one PUT.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use reqwest::header::{CONTENT_LENGTH, ETAG, HeaderMap, HeaderName, HeaderValue};
 
 use super::Presigned;
+use super::body::{Body, Measured};
 use super::http::{self, Connection};
 use super::retry::{Attempt, Failure, Reply, retry};
 use crate::export::Payload;
-use crate::{Error, Result, workers};
+use crate::{Error, Progress, Result};
 
 /// The most that S3 takes in one request.
 pub(super) const PUT_LIMIT: u64 = 5 << 30;
@@ -61,20 +60,16 @@ pub(super) fn whole(
     url: &Presigned,
     headers: &BTreeMap<String, String>,
 ) -> Result<u64> {
-    let upload = Upload::new(payload)?;
-    check(url, headers, Some(upload.size()))?;
-    upload.put(
+    let archive = Measured::new(payload)?;
+    check(url, headers, Some(archive.size()))?;
+    put(
         &Connection::new(url)?,
         || url.clone(),
         &header_map(headers)?,
-        0..upload.size(),
+        &archive.whole(),
+        &payload.progress,
     )?;
-    Ok(upload.size())
-}
-
-pub(super) struct Upload<'a> {
-    pub payload: &'a Arc<Payload>,
-    offsets: Arc<[u64]>,
+    Ok(archive.size())
 }
 
 /// What a request's body tells the thread that waits for its reply.
@@ -84,111 +79,78 @@ struct Feed {
     failure: Option<Error>,
 }
 
-impl<'a> Upload<'a> {
-    pub fn new(payload: &'a Arc<Payload>) -> Result<Self> {
-        Ok(Self {
-            payload,
-            offsets: payload.offsets()?.into(),
+/// Returns the ETag, if the store gave one.
+pub(super) fn put(
+    connection: &Connection,
+    url: impl Fn() -> Presigned,
+    headers: &HeaderMap,
+    body: &Body,
+    progress: &Progress,
+) -> Result<Option<String>> {
+    retry("uploading to", &url(), progress, || {
+        attempt(connection, url(), headers.clone(), body, progress)
+    })
+}
+
+fn attempt(
+    connection: &Connection,
+    url: Presigned,
+    mut headers: HeaderMap,
+    body: &Body,
+    progress: &Progress,
+) -> Attempt<Option<String>> {
+    let feed = Arc::new(Mutex::new(Feed {
+        last_piece: Instant::now(),
+        unsent: body.len(),
+        failure: None,
+    }));
+    let reporter = Arc::clone(&feed);
+    let chunks = body.chunks().map(move |piece| {
+        let mut feed = reporter.lock().expect("no panic");
+        feed.last_piece = Instant::now();
+        feed.unsent -= piece.as_ref().map_or(0, |piece| piece.len() as u64);
+        piece.map_err(|error| {
+            feed.failure = Some(error);
+            "the archive could not be made"
         })
-    }
-
-    pub fn size(&self) -> u64 {
-        self.offsets[self.offsets.len() - 1]
-    }
-
-    /// Returns the ETag, if the store gave one.
-    pub fn put(
-        &self,
-        connection: &Connection,
-        url: impl Fn() -> Presigned,
-        headers: &HeaderMap,
-        range: Range<u64>,
-    ) -> Result<Option<String>> {
-        retry("uploading to", &url(), &self.payload.progress, || {
-            self.attempt(connection, url(), headers.clone(), range.clone())
-        })
-    }
-
-    fn attempt(
-        &self,
-        connection: &Connection,
-        url: Presigned,
-        mut headers: HeaderMap,
-        range: Range<u64>,
-    ) -> Attempt<Option<String>> {
-        let progress = &self.payload.progress;
-        let feed = Arc::new(Mutex::new(Feed {
-            last_piece: Instant::now(),
-            unsent: range.end - range.start,
-            failure: None,
-        }));
-        let reporter = Arc::clone(&feed);
-        let body = self.bytes(range.clone()).map(move |piece| {
-            let mut feed = reporter.lock().expect("no panic");
-            feed.last_piece = Instant::now();
-            feed.unsent -= piece.as_ref().map_or(0, |piece| piece.len() as u64);
-            piece.map_err(|error| {
-                feed.failure = Some(error);
-                "the archive could not be made"
-            })
-        });
-        headers.insert(CONTENT_LENGTH, (range.end - range.start).into());
-        let body = reqwest::Body::wrap_stream(futures_util::stream::iter(body));
-        let request = connection
-            .client
-            .put(url.0.clone())
-            .headers(headers)
-            .body(body);
-        let check = || {
-            let feed = feed.lock().expect("no panic");
-            // A part that is still being stored would outlive the abort that follows a cancellation.
-            if feed.unsent > 0 || feed.last_piece.elapsed() > LAST_WORD {
-                progress.check()?;
-            }
-            // The socket's buffer has to drain after the last piece, so this is more patient than a read.
-            http::check_silence(feed.last_piece, 2 * http::STALL)
-        };
-        let response = connection.wait_while(check, async || request.send().await);
-        if let Some(error) = feed.lock().expect("no panic").failure.take() {
-            return Err(error.into());
+    });
+    headers.insert(CONTENT_LENGTH, body.len().into());
+    let body = reqwest::Body::wrap_stream(futures_util::stream::iter(chunks));
+    let request = connection
+        .client
+        .put(url.0.clone())
+        .headers(headers)
+        .body(body);
+    let check = || {
+        let feed = feed.lock().expect("no panic");
+        // A part that is still being stored would outlive the abort that follows a cancellation.
+        if feed.unsent > 0 || feed.last_piece.elapsed() > LAST_WORD {
+            progress.check()?;
         }
-        let response = connection.accept(progress, response?)?;
-        if *response.url() != url.0 {
-            return Err(Failure::Refused("it was redirected".into()));
-        }
-        if feed.lock().expect("no panic").unsent > 0 {
-            return Err(Failure::Passing("the reply came before the end".into()));
-        }
-        let etag = response.headers().get(ETAG);
-        let etag = etag.and_then(|etag| Some(etag.to_str().ok()?.to_owned()));
-        // S3 answers with an ETag and no text. A gateway's page, or a late error, is the reverse.
-        if etag.is_none() && url.is_signed() {
-            let (status, text) = (response.status(), connection.text(progress, response)?);
-            if !text.is_empty() {
-                return Err(Reply::parse(&text).into_failure(status));
-            }
-        }
-        Ok(etag)
+        // The socket's buffer has to drain after the last piece, so this is more patient than a read.
+        http::check_silence(feed.last_piece, 2 * http::STALL)
+    };
+    let response = connection.wait_while(check, async || request.send().await);
+    if let Some(error) = feed.lock().expect("no panic").failure.take() {
+        return Err(error.into());
     }
-
-    fn bytes(&self, range: Range<u64>) -> Box<dyn Iterator<Item = Result<Bytes>> + Send> {
-        let first = self.offsets.partition_point(|&start| start <= range.start) - 1;
-        let pieces = first..self.offsets.partition_point(|&start| start < range.end);
-        let is_whole = range == (0..self.size());
-        let (payload, offsets) = (Arc::clone(self.payload), Arc::clone(&self.offsets));
-        let make = move |number: usize| {
-            let (start, end) = (offsets[number], offsets[number + 1]);
-            let wanted =
-                (range.start.max(start) - start) as usize..(range.end.min(end) - start) as usize;
-            Ok(Bytes::from_owner(payload.piece(number)?).slice(wanted))
-        };
-        // Parts have a thread each already.
-        if is_whole {
-            Box::new(workers::in_order(pieces, make))
-        } else {
-            Box::new(pieces.map(make))
+    let response = connection.accept(progress, response?)?;
+    if *response.url() != url.0 {
+        return Err(Failure::Refused("it was redirected".into()));
+    }
+    if feed.lock().expect("no panic").unsent > 0 {
+        return Err(Failure::Passing("the reply came before the end".into()));
+    }
+    let etag = response.headers().get(ETAG);
+    let etag = etag.and_then(|etag| Some(etag.to_str().ok()?.to_owned()));
+    // S3 answers with an ETag and no text. A gateway's page, or a late error, is the reverse.
+    if etag.is_none() && url.is_signed() {
+        let (status, text) = (response.status(), connection.text(progress, response)?);
+        if !text.is_empty() {
+            return Err(Reply::parse(&text).into_failure(status));
         }
     }
+    Ok(etag)
 }
 
 #[cfg(test)]
