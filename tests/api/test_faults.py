@@ -174,6 +174,7 @@ def test_a_write_to_a_full_disk_is_whole_or_refused(kind, scratch, record_proper
                 reply = write(daemon, "file", new)
                 outcomes.append((name, reply.is_success))
                 assert reply.is_success or "no space left" in reply.json()["error"], reply.text
+                assert reply.is_success or reply.status_code in (422, 507)
                 wanted = old if reply.is_error else old + new if name == "append" else new
                 assert (disk / "file").read_bytes() == wanted, (name, share)
                 assert not temporaries(disk) and not open_files(daemon, disk)

@@ -88,6 +88,7 @@ impl From<files::Error> for Failure {
             }
             (Some(Errno::ISDIR | Errno::NAMETOOLONG | Errno::LOOP | Errno::INVAL), _)
             | (_, Error::Invalid(_) | Error::Abandoned) => StatusCode::BAD_REQUEST,
+            (Some(Errno::NOSPC | Errno::DQUOT), _) => StatusCode::INSUFFICIENT_STORAGE,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
         Self(ApiError::new(status, error))
