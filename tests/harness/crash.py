@@ -40,9 +40,9 @@ def killings(trace: Path, seed: object, count: int) -> list[list[str]]:
     ]
 
 
-def dawdling(call: str) -> list[str]:
+def dawdling(call: str, span: str = "200ms") -> list[str]:
     """The same, to hold up each such call and so widen the window around it."""
-    delay = f"inject={call}:delay_enter=200ms"
+    delay = f"inject={call}:delay_enter={span}"
     return ["strace", "-fqq", "-o", "/dev/null", "-e", f"trace={call}", "-e", delay]
 
 

@@ -83,6 +83,15 @@ def test_1000_processes_with_200_log_readers(daemon, scratch, work):
 
 
 @pytest.mark.scale
+def test_past_1000_finished_processes_the_first_to_end_is_forgotten(daemon):
+    daemon.start("exec sleep 999", name="running")
+    for number in range(1005):
+        daemon.run("true", name=f"p{number}")
+    names = {it["name"] for it in daemon.get("/process")}
+    assert names >= {"running", *(f"p{number}" for number in range(5, 1005))}
+    assert not names & {"p0", "p1", "p2"}
+
+
 def test_a_shutdown_ends_1000_processes_and_their_descendants(daemon, scratch):
     for number in range(1000):
         daemon.start("trap '' TERM; " * (number % 2) + "setsid sleep 987 & sleep 987")

@@ -11,6 +11,7 @@ import httpx
 import pytest
 
 from harness import SANDKEEP, background, eventually, free_port, is_listening, run, sandkeep, sh
+from harness.crash import dawdling
 from harness.overlay import pack
 from harness.s3 import BUCKET
 from harness.trees import assert_same, read_tree
@@ -67,6 +68,14 @@ def test_run_passes_on_signals_input_and_the_exit_code(image):
             process.send_signal(sent)
             assert process.wait(10) == code
         eventually(lambda: run("pgrep", "-fx", "sleep 876", check=False).returncode == 1)
+
+
+def test_a_signal_before_the_command_starts_is_no_success(site, image):
+    argv = (SANDKEEP, "run", "--image", image, "--port", 0, "--store", site.base / "store")
+    with background(*dawdling("listen", "3s"), *argv, "--", "true") as process:
+        eventually(lambda: run("pgrep", "-f", "^sandkeep serve", check=False).stdout)
+        os.kill(int(run("pgrep", "-P", process.pid).stdout), signal.SIGTERM)
+        assert process.wait(30) == 128 + signal.SIGTERM
 
 
 def on_terminal(argv, *dialogue):
@@ -144,6 +153,10 @@ def test_a_state_folder_keeps_the_sandbox(site, image):
     assert "neither empty" in failure("run", "--image", image, "--state", site.tree())
     with site.run(image, "--state", state):
         assert "another sandbox is running" in failure("run", "--image", image, "--state", state)
+    # As a sandbox that was killed holds it, until it is torn down.
+    with background("flock", state, "sh", "-c", "echo; sleep 0.5", stdout=subprocess.PIPE) as held:
+        held.stdout.readline()
+        assert inside(image, "cat /moved/config", "--state", state).stdout == "one\n"
 
 
 def test_run_listens_only_when_asked_and_makes_a_token(site, image):

@@ -61,6 +61,17 @@ def test_browse_reads_only_what_it_needs(site, s3, faulty, source, key):
         assert browse.wait(10) == 0
 
 
+def test_browse_fetches_a_large_file_once_and_in_runs(site, s3, faulty, source, key):
+    view, env = site.base / "view", s3.through(faulty.port).env
+    with background(SANDKEEP, "browse", f"s3://{BUCKET}/{key}", view, env=env) as browse:
+        eventually(view.is_mount)
+        faulty.seen.clear()
+        run("cmp", view / "new/large", source.root / "new/large")
+        assert len(faulty.seen) <= 16 and sum(it.sent for it in faulty.seen) < 30 << 20
+        browse.terminate()
+        browse.wait(10)
+
+
 def test_browse_gives_an_error_for_damage_and_ends_on_a_signal(site, source):
     archive, view = site.base / "a.tar", site.base / "view"
     sandkeep("export", source.root, archive)
