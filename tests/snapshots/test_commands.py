@@ -98,7 +98,8 @@ def test_run_gives_a_shell_the_terminal_and_takes_it_back(image):
     script = f'{SANDKEEP} run --image {image}; echo "code $?"; read word; echo "got $word"'
     shown = on_terminal(
         ["sh", "-c", script],
-        ("# ", "sh -c 'echo $((6*7)); exec sleep 99'\n"),
+        # No shell may be left between the answer and the wait: it could swallow the Ctrl-C.
+        ("# ", "echo $((6*7)) | cat - /dev/tty\n"),
         ("42", "\x03"),
         ("# ", "exit 5\n"),
         ("code 5", "back\n"),
