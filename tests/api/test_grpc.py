@@ -140,7 +140,7 @@ def test_losing_the_stream_kills_every_descendant(daemon, service, loss):
 
 
 def test_a_terminal(service):
-    script = "stty size </dev/tty >&2; cat; stty size; read last; echo got $last; sleep 900"
+    script = "stty size </dev/tty >&2; cat; stty size; read last; echo got $last >f; exec cat f -"
     call, process_id = start(service, script, pty=pb.PTY(cols=100, rows=30))
     assert read_until(call, b"\n") == b"30 100\r\n"
     service.ResizeTTY(pb.ResizeTTYRequest(process_id=process_id, cols=50, rows=10))

@@ -57,7 +57,7 @@ def test_clients_with_one_id_share_a_shell(daemon, work):
             second.enter("echo size $(stty size)", "size 10 50")
             first.expect("size 10 50")
             assert shell_of(first) == shell_of(second) != shell_of(other)
-        first.enter("echo $((1+1))waits; exec cat", "2waits")
+        first.enter("echo $((1+1))waits >said; exec cat said -", "2waits")
         first.send(type="input", data="\x03")
         with pytest.raises(ConnectionClosedOK):
             first.expect("never")
