@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,8 @@ from harness.s3 import minio
 def pytest_sessionstart():
     if not os.environ.get("SANDKEEP_ISOLATED"):
         pytest.exit("start the tests with tests/run, which isolates them from this machine", 1)
+    # A shell starts a background job with this ignored, and every program here would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @contextmanager
