@@ -4,6 +4,7 @@
 //! ```text
 //! floor scan TREE                lists TREE, and asks for the status of each name
 //! floor export TREE FILE         lists and reads TREE, and writes as many bytes as its tar has
+//! floor export TREE FILE.zst     the same, but compresses each block
 //! floor restore TREE FILE ROOT   reads that many bytes of FILE, and makes TREE's files in ROOT
 //! ```
 
@@ -18,6 +19,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::{Instant, SystemTime};
 
 use rustix::fs::{AtFlags, Mode, OFlags, open, openat, statat};
+use zstd::bulk::Compressor;
 
 const BLOCK: usize = 1 << 20;
 /// A tar header, after a PAX header and its record of the nanoseconds.
@@ -108,14 +110,23 @@ fn measure(tree: &Path, batches: &[Batch]) -> Result<Vec<Batch>> {
     Ok(measured.into_inner().expect("no panic"))
 }
 
-fn export(tree: &Path, archive: &File) -> Result<()> {
+fn export(tree: &Path, name: &Path) -> Result<()> {
+    let (archive, compresses) = (
+        File::create(name)?,
+        name.extension() == Some("zst".as_ref()),
+    );
     let (batches, end) = (measure(tree, &list(tree)?.1)?, AtomicU64::new(0));
     let deal = dealer(&batches);
-    let write = |bytes: &[u8]| {
-        black_box(blake3::hash(bytes));
-        archive.write_all_at(bytes, end.fetch_add(bytes.len() as u64, Relaxed))
-    };
     on_all_cores(|| {
+        let (mut compressor, mut frame) = (Compressor::new(3)?, Vec::with_capacity(4 * BLOCK));
+        let mut write = |plain: &[u8]| {
+            black_box(blake3::hash(plain));
+            if compresses {
+                compressor.compress_to_buffer(plain, &mut frame)?;
+            }
+            let bytes = if compresses { &frame } else { plain };
+            archive.write_all_at(bytes, end.fetch_add(bytes.len() as u64, Relaxed))
+        };
         let (mut block, mut filled) = (vec![0; 3 * BLOCK], 0);
         while let Some(batch) = deal() {
             let directory = File::open(tree.join(&batch.directory))?;
@@ -123,10 +134,13 @@ fn export(tree: &Path, archive: &File) -> Result<()> {
                 let flags = OFlags::RDONLY | OFlags::NOATIME;
                 let mut file = File::from(openat(&directory, name, flags, Mode::empty())?);
                 rustix::fs::flistxattr_query(&file)?;
+                // Stale bytes would take time to compress.
+                block[filled..][..HEADERS].fill(0);
                 filled += HEADERS;
                 for start in (0..size.max(1)).step_by(BLOCK) {
                     let len = BLOCK.min(size - start);
                     file.read_exact(&mut block[filled..][..len])?;
+                    block[filled..][len..len.next_multiple_of(512)].fill(0);
                     filled += len.next_multiple_of(512);
                     if filled >= BLOCK {
                         write(&block[..std::mem::take(&mut filled)])?;
@@ -178,7 +192,7 @@ fn main() -> Result<()> {
     let mut start = Instant::now();
     match &arguments[..] {
         [tree] => drop(measure(tree, &list(tree)?.1)?),
-        [tree, file] => export(tree, &File::create(file)?)?,
+        [tree, file] => export(tree, file)?,
         [tree, file, root] => {
             let (levels, batches) = list(tree)?;
             let batches = measure(tree, &batches)?;

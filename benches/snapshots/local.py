@@ -113,11 +113,13 @@ def compressed(setting: Setting, workload: str, root: Path, upper: Path, archive
     clear = partial(archive.unlink, missing_ok=True)
     costs = race(
         Contender("ours", command(SANDKEEP, "export", root, archive), clear),
+        Contender("floor", partial(floor, "export", upper, archive), clear),
         Contender("zstd", script(f"{TAR} -c -C {upper} . | zstd -qT0 -3 >{archive}"), clear),
         rounds=setting.rounds,
     )
     clear()
-    EXPORTS.compare(f"{workload}, compressed", costs["ours"], "tar, zstd -T0", costs["zstd"], 1.5)
+    peer = ("tar, zstd -T0", costs["zstd"])
+    EXPORTS.compare(f"{workload}, compressed", costs["ours"], *peer, 1.5, costs["floor"])
 
 
 def cold(setting: Setting) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from harness import SANDKEEP, background, eventually, sandkeep, sh
 from harness.daemon import Daemon, ok
+from harness.overlay import Overlay
 from harness.s3 import BUCKET, S3
 from measure import Contender, Running, Sample, command, race, sample, script, typical
 from results import Section
@@ -47,10 +48,22 @@ def uploads(setting: Setting, store: S3, where: str) -> None:
                 )
                 contenders.append(Contender("one PUT", save(store.put_url("ours.tar"))))
             costs = race(*contenders, rounds=setting.rounds)
+        compressed_upload(setting, store, where, source, site.base / "theirs.tar.zst")
     curl = costs.pop("curl")
     for how in (name for name in costs if not name.startswith("floor")):
         job, target = f"export deps {where}, {how}", 1 / 1.15 if is_near else 4
         TRANSFERS.compare(job, costs[how], "curl -T alone", curl, target, costs[f"floor of {how}"])
+
+
+def compressed_upload(
+    setting: Setting, store: S3, where: str, source: Overlay, staged: Path
+) -> None:
+    theirs = f"{TAR} -c -C {source.upper} . | zstd -qT0 -3 >{staged}"
+    theirs += f"; curl -sfT {staged} '{store.put_url(staged.name)}'"
+    ours = command(SANDKEEP, "export", source.root, f"s3://{BUCKET}/ours.tar.zst", env=store.env)
+    costs = race(Contender("ours", ours), Contender("zstd", script(theirs)), rounds=setting.rounds)
+    job = f"export deps {where}, `s3://`, compressed"
+    TRANSFERS.compare(job, costs["ours"], "tar, zstd -T0, curl -T", costs["zstd"], 1.5)
 
 
 def downloads(setting: Setting, store: S3, where: str) -> None:
