@@ -4,6 +4,7 @@
 //! `compare` judges each, and `links` settles the hard links once all of them are known.
 
 mod compare;
+mod earlier;
 mod links;
 mod names;
 
@@ -15,10 +16,11 @@ use rayon::prelude::*;
 use crate::error::Context;
 use crate::layers::Guide;
 use crate::path::{join, printable};
-use crate::tree::{Change, Entry, Stamps, Tree};
+use crate::tree::{Change, Entry, Tree};
 use crate::{Error, Excludes, Layers, Result, dir, workers};
 use compare::{Comparer, Found};
-use names::{Directory, Look};
+use earlier::{Earlier, Known};
+use names::{Directory, Look, Visit};
 
 pub struct Diff {
     pub tree: Tree,
@@ -28,15 +30,18 @@ pub struct Diff {
 
 /// Compares a root with its image. The root may be in use: what vanishes meanwhile is left out.
 pub fn diff(layers: &Layers, excludes: &Excludes) -> Result<Diff> {
-    diff_knowing(layers, excludes, &Stamps::default())
+    diff_knowing(layers, excludes, None)
 }
 
-/// The same for a root that must be at rest. `bare` are the stamps of files that are known
-/// to have no xattrs. Setting one would change the stamp, so the walk need not ask, which is a third
-/// of its work.
-pub(crate) fn at_rest(layers: &Layers, excludes: &Excludes, bare: &Stamps) -> Result<Diff> {
+/// The same for a root that must be at rest. An `earlier` diff of it makes this faster.
+pub(crate) fn at_rest(
+    layers: &Layers,
+    excludes: &Excludes,
+    earlier: Option<&Tree>,
+) -> Result<Diff> {
+    let earlier = earlier.map(Earlier::new);
     let attempt = || {
-        let diff = diff_knowing(layers, excludes, bare)?;
+        let diff = diff_knowing(layers, excludes, earlier.as_ref().map(Earlier::root))?;
         check_directories(layers, &diff.tree).map(|()| diff)
     };
     // The walk itself can move a ctime: the overlay notes its own marks on a directory when it first
@@ -48,7 +53,7 @@ pub(crate) fn at_rest(layers: &Layers, excludes: &Excludes, bare: &Stamps) -> Re
     attempt().or_else(again).or_else(again)
 }
 
-fn diff_knowing(layers: &Layers, excludes: &Excludes, bare: &Stamps) -> Result<Diff> {
+fn diff_knowing(layers: &Layers, excludes: &Excludes, known: Option<Known>) -> Result<Diff> {
     let look = match layers.guide {
         Guide::Upper(_) => Look::Upper,
         Guide::Copies => Look::Copies,
@@ -56,10 +61,11 @@ fn diff_knowing(layers: &Layers, excludes: &Excludes, bare: &Stamps) -> Result<D
         Guide::Nothing => Look::Distrust,
     };
     workers::run(workers::cores(), || {
-        let (diff, saw_every_link) = Walk::new(layers, excludes, bare).run(look)?;
+        let walk = |look| Walk::new(layers, excludes).run(Visit::of_root(look, known));
+        let (diff, saw_every_link) = walk(look)?;
         // A changed file also has a name among the untouched ones, and only a search finds it.
         if !saw_every_link && matches!(look, Look::Upper | Look::Copies) {
-            return Ok(Walk::new(layers, excludes, bare).run(Look::Everywhere)?.0);
+            return Ok(walk(Look::Everywhere)?.0);
         }
         Ok(diff)
     })
@@ -90,20 +96,25 @@ fn check_directories(layers: &Layers, tree: &Tree) -> Result<()> {
     })
 }
 
+/// What was kept of a directory.
+#[derive(Default)]
+struct Listing<'a> {
+    kept: Vec<Found<'a>>,
+    has_all_names: bool,
+}
+
 struct Walk<'a> {
     layers: &'a Layers,
     excludes: &'a Excludes,
-    bare: &'a Stamps,
-    /// What was kept of each directory, in the order in which they were met.
-    listings: Mutex<Vec<Vec<Found>>>,
+    /// In the order in which the directories were met.
+    listings: Mutex<Vec<Listing<'a>>>,
     sockets: AtomicU64,
     failure: Mutex<Option<Error>>,
 }
 
 impl<'a> Walk<'a> {
-    fn new(layers: &'a Layers, excludes: &'a Excludes, bare: &'a Stamps) -> Self {
+    fn new(layers: &'a Layers, excludes: &'a Excludes) -> Self {
         Self {
-            bare,
             layers,
             excludes,
             listings: Mutex::default(),
@@ -112,19 +123,20 @@ impl<'a> Walk<'a> {
         }
     }
 
-    fn run(self, look: Look) -> Result<(Diff, bool)> {
+    fn run(self, visit: Visit<'a>) -> Result<(Diff, bool)> {
         let root = compare::root(self.layers).doing_at("read", b"")?;
         rayon::scope(|scope| {
-            self.descend(scope, Vec::new(), look, true);
+            self.descend(scope, Vec::new(), visit);
         });
         if let Some(error) = self.failure.into_inner().expect("no panic") {
             return Err(error);
         }
         let mut listings = self.listings.into_inner().expect("no panic");
-        let mut entries = Vec::with_capacity(1 + listings.iter().map(Vec::len).sum::<usize>());
+        let count: usize = listings.iter().map(|listing| listing.kept.len()).sum();
+        let mut entries = Vec::with_capacity(1 + count);
         entries.push(root);
         let mut linked = Vec::new();
-        let mut open = vec![(0, std::mem::take(&mut listings[0]).into_iter())];
+        let mut open = vec![(0, std::mem::take(&mut listings[0]).kept.into_iter())];
         while let Some((parent, siblings)) = open.last_mut() {
             let Some(found) = siblings.next() else {
                 open.pop();
@@ -137,10 +149,9 @@ impl<'a> Walk<'a> {
             });
             linked.extend(found.link.map(|link| (index, *link)));
             if let Some(listing) = found.listing {
-                open.push((
-                    index,
-                    std::mem::take(&mut listings[listing as usize]).into_iter(),
-                ));
+                let listing = std::mem::take(&mut listings[listing as usize]);
+                entries[index as usize].has_all_names = listing.has_all_names;
+                open.push((index, listing.kept.into_iter()));
             }
         }
         let mut tree = Tree { entries };
@@ -161,25 +172,17 @@ impl<'a> Walk<'a> {
     }
 
     /// Queues a directory, and returns the number of its listing.
-    fn descend<'s>(
-        &'s self,
-        scope: &rayon::Scope<'s>,
-        path: Vec<u8>,
-        look: Look,
-        in_image: bool,
-    ) -> u32 {
+    fn descend<'s>(&'s self, scope: &rayon::Scope<'s>, path: Vec<u8>, visit: Visit<'a>) -> u32 {
         let number = {
             let mut listings = self.listings.lock().expect("no panic");
-            listings.push(Vec::new());
+            listings.push(Listing::default());
             listings.len() - 1
         };
-        scope.spawn(
-            move |scope| match self.visit(scope, &path, look, in_image) {
-                Ok(listing) => self.listings.lock().expect("no panic")[number] = listing,
-                Err(error) if error.is_vanished() => {}
-                Err(error) => drop(self.failure.lock().expect("no panic").get_or_insert(error)),
-            },
-        );
+        scope.spawn(move |scope| match self.visit(scope, &path, visit) {
+            Ok(listing) => self.listings.lock().expect("no panic")[number] = listing,
+            Err(error) if error.is_vanished() => {}
+            Err(error) => drop(self.failure.lock().expect("no panic").get_or_insert(error)),
+        });
         number as u32
     }
 
@@ -187,16 +190,15 @@ impl<'a> Walk<'a> {
         &'s self,
         scope: &rayon::Scope<'s>,
         path: &[u8],
-        look: Look,
-        in_image: bool,
-    ) -> Result<Vec<Found>> {
-        let directory =
-            Directory::open(self.layers, path, look, in_image).doing_at("list", path)?;
-        let mut names = directory.names().doing_at("list", path)?;
+        visit: Visit<'a>,
+    ) -> Result<Listing<'a>> {
+        let directory = Directory::open(self.layers, path, visit).doing_at("list", path)?;
+        let mut names = directory.names(visit).doing_at("list", path)?;
+        let (listed, in_image) = (names.len(), visit.in_image);
         let excluded = self.excludes.names_in(path);
         names.retain(|name| !excluded.contains(&&*name.name));
-        let judge = |names: &[names::Name]| {
-            let mut comparer = Comparer::new(&directory, self.bare);
+        let judge = |names: &[names::Name<'a>]| {
+            let mut comparer = Comparer::new(&directory);
             let mut kept = Vec::with_capacity(if in_image { 0 } else { names.len() });
             for name in names {
                 match comparer
@@ -223,11 +225,14 @@ impl<'a> Walk<'a> {
             listing
         };
         for found in &mut listing {
-            if let Some((look, in_image)) = found.descend {
-                found.listing =
-                    Some(self.descend(scope, join(path, &found.entry.name), look, in_image));
+            if let Some(visit) = found.descend {
+                found.listing = Some(self.descend(scope, join(path, &found.entry.name), visit));
             }
         }
-        Ok(listing)
+        Ok(Listing {
+            // Of a directory that the image has too, only the changes stay in the tree.
+            has_all_names: !in_image && listing.len() == listed,
+            kept: listing,
+        })
     }
 }

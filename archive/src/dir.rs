@@ -57,7 +57,7 @@ pub(crate) fn open_file(dir: impl AsFd, name: &[u8]) -> io::Result<File> {
 }
 
 pub(crate) struct Listed {
-    pub name: Box<[u8]>,
+    pub name: Vec<u8>,
     pub inode: u64,
 }
 

@@ -22,7 +22,7 @@ use crate::diff::{self, Diff};
 use crate::format::header;
 use crate::format::manifest::{self, Extension, Manifest};
 use crate::format::{self, index};
-use crate::tree::{Change, Entry, Paths, Stamps, Tree};
+use crate::tree::{Change, Entry, Paths, Tree};
 use crate::{Error, Excludes, Layers, Result};
 use ledger::Ledger;
 
@@ -56,9 +56,8 @@ impl Plan {
         parent: Option<&mut Baseline>,
     ) -> Result<Self> {
         let started = Timestamp::now();
-        let none = Stamps::default();
-        let bare = parent.as_deref().map_or(&none, |parent| &parent.bare);
-        let diff = diff::at_rest(&layers, excludes, bare)?;
+        let earlier = parent.as_deref().map(|parent| &parent.tree);
+        let diff = diff::at_rest(&layers, excludes, earlier)?;
         let mut plan = Self::lay_out(layers, diff, started, excludes, extras, parent)?;
         plan.mapped = mapped::Mapped::note(&plan)?;
         Ok(plan)

@@ -7,10 +7,10 @@ mod align;
 mod digest;
 mod entry;
 
-pub(crate) use align::{Pair, align};
+pub(crate) use align::{Pair, align, subtree_ends};
 pub(crate) use digest::Digest;
+pub(crate) use entry::Stamp;
 pub use entry::{Change, Entry, Extent, Rare, Time, Xattrs};
-pub(crate) use entry::{Stamp, Stamps};
 
 use crate::path::{is_name, join};
 use crate::{Error, Result};

@@ -6,12 +6,12 @@ import os
 import sqlite3
 import sys
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
 
-from harness import SANDKEEP, eventually, run, sandkeep
+from harness import SANDKEEP, eventually, run, sandkeep, sh
 from harness.daemon import launch, ok, refused
 from harness.s3 import BUCKET
 from harness.trees import assert_same
@@ -173,6 +173,36 @@ def test_a_new_xattr_on_a_file_that_was_proved_unchanged_is_saved(site, image, s
         _, chain = checkpoint(sandbox.daemon, s3, chain)
     sandkeep("restore", *chain, copy := site.directory("copy"))
     assert os.getxattr(copy / "data", "trusted.note") == b"new"
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+def test_a_directory_that_was_proved_unchanged_shows_what_happens_in_it(site, image, s3, hidden):
+    steps = [
+        "echo new >a/x/new; rm b/x/file",
+        "mv a swapped; mv b a; mv swapped b",
+        "setfattr -n trusted.note -v new a/x; mv b/x/new b/x/renamed",
+        "ln b/x/file a/x/link; rmdir b/empty; touch b/empty",
+        "mv app moved",
+        "rm -r moved/old; touch moved/new",
+    ]
+    with ExitStack() as stack:
+        if hidden:
+            box = site.box(image)
+            daemon, root = stack.enter_context(box.serve()), box.overlay.root
+        else:
+            sandbox = stack.enter_context(site.run(image))
+            daemon, root = sandbox.daemon, sandbox.root
+        sh("mkdir -p {a,b}/{x,empty}; echo a | tee a/x/{file,shy}; echo b >b/x/file", root)
+        chain = []
+        for step in steps:
+            time.sleep(0.05)  # A younger stamp is not trusted.
+            for _ in range(2):
+                _, chain = checkpoint(daemon, s3, chain, excludes=["a/x/shy"])
+            sh(step, root)
+            _, chain = checkpoint(daemon, s3, chain)
+            sandkeep("restore", *chain, (copy := site.overlay(image)).root)
+            for name in ("a", "b", "moved" if (root / "moved").exists() else "app"):
+                assert_same(root / name, copy.root / name)
 
 
 @pytest.mark.parametrize("journal", ["delete", "wal"])

@@ -10,16 +10,15 @@ use std::os::unix::fs::FileExt;
 use rustix::fs::{FileType, Statx};
 
 use super::links::Link;
-use super::names::{Directory, Look, Name};
+use super::names::{Directory, Look, Name, Visit};
 use crate::layers::same_inode;
-use crate::tree::{Change, Entry, Stamp, Stamps, Xattrs};
+use crate::tree::{Change, Entry, Stamp, Xattrs};
 use crate::{Layers, dir, xattrs};
 
-pub(super) struct Found {
+pub(super) struct Found<'k> {
     pub entry: Entry,
     pub link: Option<Box<Link>>,
-    /// For a directory: how to look inside, and whether the image has a directory there too.
-    pub descend: Option<(Look, bool)>,
+    pub descend: Option<Visit<'k>>,
     pub listing: Option<u32>,
 }
 
@@ -35,16 +34,14 @@ struct Live<'a> {
 /// Moves the working directory of its thread, so it must not be held across a call into rayon.
 pub(super) struct Comparer<'a> {
     directory: &'a Directory<'a>,
-    bare: &'a Stamps,
     working_directory: RawFd,
     pub sockets: u64,
 }
 
 /// The entry for the root itself.
 pub(super) fn root(layers: &Layers) -> io::Result<Entry> {
-    let directory = Directory::open(layers, b"", Look::Distrust, true)?;
-    let none = Stamps::default();
-    let mut comparer = Comparer::new(&directory, &none);
+    let directory = Directory::open(layers, b"", Visit::of_root(Look::Distrust, None))?;
+    let mut comparer = Comparer::new(&directory);
     let (live, image) = (directory.merged()?.as_fd(), layers.image.as_fd());
     let mut entry = dir::describe(
         live,
@@ -60,9 +57,8 @@ pub(super) fn root(layers: &Layers) -> io::Result<Entry> {
 }
 
 impl<'a> Comparer<'a> {
-    pub fn new(directory: &'a Directory<'a>, bare: &'a Stamps) -> Self {
+    pub fn new(directory: &'a Directory<'a>) -> Self {
         Self {
-            bare,
             directory,
             working_directory: -1,
             sockets: 0,
@@ -70,7 +66,7 @@ impl<'a> Comparer<'a> {
     }
 
     /// None for a name that needs no entry.
-    pub fn compare(&mut self, listed: &Name) -> io::Result<Option<Found>> {
+    pub fn compare<'k>(&mut self, listed: &Name<'k>) -> io::Result<Option<Found<'k>>> {
         let name = &*listed.name;
         let pristine = self.pristine(listed)?;
         let found = |entry, link, descend| {
@@ -85,8 +81,8 @@ impl<'a> Comparer<'a> {
             })
         };
         let live = listed
-            .live_inode
-            .map(|_| self.live(name))
+            .is_live
+            .then(|| self.live(listed))
             .transpose()?
             .flatten();
         let is_socket = live
@@ -127,7 +123,7 @@ impl<'a> Comparer<'a> {
 
         let in_upper = live.upper_xattrs.is_some();
         let xattrs = live.upper_xattrs.map_or_else(
-            || self.live_xattrs(live.dir, name, dir::stamp(&live.status, false)),
+            || self.live_xattrs(live.dir, listed, dir::stamp(&live.status, false)),
             Ok,
         )?;
         let may_be_copied_up =
@@ -143,12 +139,13 @@ impl<'a> Comparer<'a> {
         let over_dir =
             pristine.is_some_and(|(_, status)| dir::kind(&status) == FileType::Directory);
         let needed = is_dir || link.is_some() || entry.change != Change::Unchanged;
-        Ok(found(
-            entry,
-            link.map(Box::new),
-            is_dir.then_some((live.look_inside, over_dir)),
-        )
-        .filter(|_| needed))
+        let descend = is_dir.then(|| Visit {
+            look: live.look_inside,
+            in_image: over_dir,
+            known: listed.known,
+            is_as_known: !over_dir && listed.known.is_some_and(|it| it.has_all_names(entry.stamp)),
+        });
+        Ok(found(entry, link.map(Box::new), descend).filter(|_| needed))
     }
 
     fn pristine(&self, listed: &Name) -> io::Result<Option<(BorrowedFd<'a>, Statx)>> {
@@ -165,15 +162,15 @@ impl<'a> Comparer<'a> {
             .map(|status| (image.as_fd(), status)))
     }
 
-    fn live(&mut self, name: &[u8]) -> io::Result<Option<Live<'a>>> {
-        let directory = self.directory;
+    fn live(&mut self, listed: &Name) -> io::Result<Option<Live<'a>>> {
+        let (directory, name) = (self.directory, &*listed.name);
         let mut look_inside = directory.look;
         if let Some(upper) = &directory.upper {
             let status = dir::stat(upper, name)?;
             if dir::is_whiteout(&status) {
                 return Ok(None);
             }
-            let xattrs = self.live_xattrs(upper.as_fd(), name, dir::stamp(&status, true))?;
+            let xattrs = self.live_xattrs(upper.as_fd(), listed, dir::stamp(&status, true))?;
             let prefix = directory.layers.private_xattrs.unwrap_or_default();
             let marks = || {
                 xattrs
@@ -275,11 +272,11 @@ impl<'a> Comparer<'a> {
         dir::describe(image, name, status, xattrs, false)
     }
 
-    fn live_xattrs(&mut self, dir: BorrowedFd, name: &[u8], stamp: Stamp) -> io::Result<Xattrs> {
-        if self.bare.contains(&stamp) {
+    fn live_xattrs(&mut self, dir: BorrowedFd, listed: &Name, stamp: Stamp) -> io::Result<Xattrs> {
+        if listed.known.is_some_and(|it| it.lacks_xattrs(stamp)) {
             Ok(Vec::new())
         } else {
-            self.xattrs(dir, name)
+            self.xattrs(dir, &listed.name)
         }
     }
 

@@ -1,9 +1,11 @@
 //! Which names of a directory may have changed. This is all that differs between the situations.
 
+use std::borrow::Cow;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
 
+use super::earlier::Known;
 use crate::Layers;
 use crate::dir::{self, Listed};
 
@@ -21,11 +23,35 @@ pub(super) enum Look {
     Distrust,
 }
 
-pub(super) struct Name {
-    pub name: Box<[u8]>,
+/// How to go through one directory.
+#[derive(Clone, Copy)]
+pub(super) struct Visit<'a> {
+    pub look: Look,
+    /// Whether the image has a directory there too.
+    pub in_image: bool,
+    pub known: Option<Known<'a>>,
+    /// It has the names that are `known`, and so need not be listed.
+    pub is_as_known: bool,
+}
+
+impl<'a> Visit<'a> {
+    pub fn of_root(look: Look, known: Option<Known<'a>>) -> Self {
+        Self {
+            look,
+            in_image: true,
+            known,
+            is_as_known: false,
+        }
+    }
+}
+
+pub(super) struct Name<'a> {
+    pub name: Cow<'a, [u8]>,
+    pub is_live: bool,
     /// The inode numbers that the two listings give, where they were read and have this name.
     pub live_inode: Option<u64>,
     pub image_inode: Option<u64>,
+    pub known: Option<Known<'a>>,
 }
 
 /// One directory, in each tree that has it.
@@ -33,23 +59,22 @@ pub(super) struct Directory<'a> {
     pub layers: &'a Layers,
     path: &'a [u8],
     pub look: Look,
+    open: fn(&OwnedFd, &[u8]) -> io::Result<OwnedFd>,
     pub upper: Option<OwnedFd>,
     pub image: Option<OwnedFd>,
     merged: OnceLock<OwnedFd>,
 }
 
 impl<'a> Directory<'a> {
-    pub fn open(
-        layers: &'a Layers,
-        path: &'a [u8],
-        look: Look,
-        in_image: bool,
-    ) -> io::Result<Self> {
+    pub fn open(layers: &'a Layers, path: &'a [u8], visit: Visit) -> io::Result<Self> {
+        let Visit { look, in_image, .. } = visit;
+        let open: fn(&OwnedFd, &[u8]) -> _ = match visit.is_as_known {
+            true => |top, path| dir::locate_dir(top, path),
+            false => |top, path| dir::open_dir(top, path),
+        };
         let by_upper = matches!(look, Look::Upper | Look::Opaque);
         Ok(Self {
-            upper: by_upper
-                .then(|| dir::open_dir(layers.top(true), path))
-                .transpose()?,
+            upper: by_upper.then(|| open(layers.top(true), path)).transpose()?,
             image: in_image
                 .then(|| dir::open_dir(&layers.image, path))
                 .transpose()?,
@@ -57,6 +82,7 @@ impl<'a> Directory<'a> {
             layers,
             path,
             look,
+            open,
         })
     }
 
@@ -65,12 +91,23 @@ impl<'a> Directory<'a> {
         if let Some(merged) = self.merged.get() {
             return Ok(merged);
         }
-        let merged = dir::open_dir(&self.layers.root, self.path)?;
+        let merged = (self.open)(&self.layers.root, self.path)?;
         Ok(self.merged.get_or_init(|| merged))
     }
 
     /// Sorted.
-    pub fn names(&self) -> io::Result<Vec<Name>> {
+    pub fn names<'k>(&self, visit: Visit<'k>) -> io::Result<Vec<Name<'k>>> {
+        let mut known = visit.known.into_iter().flat_map(Known::children).peekable();
+        if visit.is_as_known {
+            let recall = |known: Known<'k>| Name {
+                name: known.name().into(),
+                is_live: true,
+                live_inode: None,
+                image_inode: None,
+                known: Some(known),
+            };
+            return Ok(known.map(recall).collect());
+        }
         let live = dir::list(
             self.upper.as_ref().map_or_else(|| self.merged(), Ok)?,
             false,
@@ -83,9 +120,11 @@ impl<'a> Directory<'a> {
         let mut names = Vec::with_capacity(live.len());
         let mut image = image.into_iter().peekable();
         let only_in_image = |gone: Listed| Name {
-            name: gone.name,
+            name: gone.name.into(),
+            is_live: false,
             live_inode: None,
             image_inode: Some(gone.inode),
+            known: None,
         };
         for Listed { name, inode } in live {
             names.extend(
@@ -94,8 +133,11 @@ impl<'a> Directory<'a> {
             let image_inode = image
                 .next_if(|other| other.name == name)
                 .map(|other| other.inode);
+            while known.next_if(|other| *other.name() < *name).is_some() {}
             names.push(Name {
-                name,
+                known: known.next_if(|other| *other.name() == *name),
+                name: name.into(),
+                is_live: true,
                 live_inode: Some(inode),
                 image_inode,
             });

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use super::Plan;
 use super::content::{self, Files};
 use crate::format::manifest::Parent;
-use crate::tree::{self, Change, Entry, Pair, Stamp, Stamps, Tree};
+use crate::tree::{self, Change, Entry, Pair, Stamp, Tree};
 use crate::writers::Watch;
 use crate::{
     Archive, Chain, Error, Excludes, Layers, Location, Manifest, Progress, Result, chain, diff,
@@ -25,10 +25,8 @@ pub struct Baseline {
     locations: Vec<String>,
     /// The other names under which some of them were last given.
     aliases: Vec<String>,
-    tree: Tree,
+    pub(super) tree: Tree,
     watch: Option<Arc<Watch>>,
-    /// Of the files that had no xattrs when this was last prepared.
-    pub(super) bare: Stamps,
 }
 
 impl From<&Chain> for Baseline {
@@ -48,7 +46,6 @@ impl From<&Chain> for Baseline {
             aliases: Vec::new(),
             tree: chain.tree.clone(),
             watch: None,
-            bare: Stamps::default(),
         }
     }
 }
@@ -107,16 +104,9 @@ impl Baseline {
 
     /// Does the reading while the workload still runs, so that a later scan needs only stamps.
     pub fn prepare(&mut self, layers: &Layers, excludes: &Excludes) -> Result<()> {
-        if self.watch.is_none() {
-            self.start_watching(layers, excludes)?;
+        if self.watch.is_some() {
+            return Ok(());
         }
-        let is_bare = |entry: &&Entry| entry.stored_len() > 0 && entry.rare().xattrs.is_empty();
-        let bare = self.tree.entries.iter().filter(is_bare);
-        self.bare = bare.map(|entry| entry.stamp).collect();
-        Ok(())
-    }
-
-    fn start_watching(&mut self, layers: &Layers, excludes: &Excludes) -> Result<()> {
         self.tree
             .entries
             .iter_mut()
@@ -191,7 +181,9 @@ impl Baseline {
                     ..Entry::default()
                 },
                 Some(new) => {
-                    old.stamp = settled(live.entries[new].stamp, started);
+                    let new = &live.entries[new];
+                    old.stamp = settled(new.stamp, started);
+                    old.has_all_names = new.has_all_names;
                     continue;
                 }
                 None => continue,
@@ -240,15 +232,15 @@ impl Baseline {
     pub fn advance(mut self, plan: &Plan, id: String, location: String) -> Result<Self> {
         let mut increment = plan.tree.clone();
         for (at, digest) in content::digests(&plan.all_hashes(&Progress::default())?) {
-            let entry = &mut increment.entries[at];
-            entry.digest = digest;
+            increment.entries[at].digest = digest;
+        }
+        for entry in &mut increment.entries {
             entry.stamp = settled(entry.stamp, plan.started);
         }
         self.locations.push(location.clone());
         Ok(Self {
             newest: Parent { id, location },
             tree: self.tree.merge(increment)?,
-            bare: Stamps::default(),
             ..self
         })
     }

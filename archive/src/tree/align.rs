@@ -16,7 +16,7 @@ pub(crate) struct Pair {
 }
 
 /// For each entry, the first one that is not under it.
-fn subtree_ends(tree: &Tree) -> Vec<u32> {
+pub(crate) fn subtree_ends(tree: &Tree) -> Vec<u32> {
     let mut ends: Vec<u32> = (1..=tree.entries.len() as u32).collect();
     for (at, entry) in tree.entries.iter().enumerate().rev() {
         ends[entry.parent as usize] = ends[entry.parent as usize].max(ends[at]);

@@ -47,6 +47,9 @@ pub struct Entry {
     pub(crate) rare: Option<Box<Rare>>,
     #[serde(skip)]
     pub(crate) stamp: Stamp,
+    /// Of a directory: each name that it had at `stamp` is an entry of the tree.
+    #[serde(skip)]
+    pub(crate) has_all_names: bool,
     /// The index stores it apart, for it is not known until the data has been read.
     #[serde(skip)]
     pub(crate) digest: Digest,
@@ -100,8 +103,6 @@ pub(crate) struct Stamp {
     /// Whether it was read from the upper layer, and not through the overlay.
     pub in_upper: bool,
 }
-
-pub(crate) type Stamps = foldhash::HashSet<Stamp>;
 
 static NOTHING_RARE: Rare = Rare {
     xattrs: Vec::new(),
