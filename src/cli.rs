@@ -15,7 +15,7 @@ use crate::process::keeper;
 
 /// Snapshots, shared drives, files and processes for AI-agent sandboxes
 #[derive(Parser)]
-#[command(name = "sandkeep", version, propagate_version = true)]
+#[command(name = "sandkeep", version, propagate_version = true, defer = true)]
 #[command(
     after_help = "With no command, sandkeep serves: `sandkeep -p 8080` is `sandkeep serve -p 8080`."
 )]

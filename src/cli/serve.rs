@@ -58,7 +58,7 @@ pub struct Command {
     _ignored: Ignored,
 }
 
-/// Upstream flags that have nothing to set here.
+// Upstream flags that have nothing to set here. clap would show a doc comment in the help.
 #[derive(Args)]
 struct Ignored {
     #[arg(long, hide = true, num_args = 0..=1, require_equals = true, action = clap::ArgAction::Append,

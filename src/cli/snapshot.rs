@@ -19,6 +19,7 @@ ARCHIVE is a file, - for a pipe, a presigned URL, or s3://BUCKET/KEY with the us
 A name that ends in .zst is written compressed.";
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Run a command in a sandbox: an overlay on an image, which can be saved and brought back
     #[command(after_help = format!("{ARCHIVE_HELP}\n\n{}", run::EXAMPLES))]

@@ -58,6 +58,13 @@ def test_every_command_has_a_man_page_with_its_flags(release):
     assert not list(pages.glob("*-keep.*")) and not list(pages.glob("*-init.*"))
 
 
+def test_each_help_opens_with_the_commands_summary():
+    overview = " ".join(sandkeep("--help").stdout.split())
+    for command in set(commands()) - {"help"}:
+        summary = sandkeep(command, "-h").stdout.split("\n\n")[0]
+        assert " ".join([command, *summary.split()]) in overview
+
+
 def test_bash_completes_the_public_commands_and_their_flags(release):
     def offered(*words):
         script = f"""source files/usr/share/bash-completion/completions/sandkeep; set +u

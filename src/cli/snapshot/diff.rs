@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use crate::sandbox::{self, ChangedPath};
 
-/// The arguments that say what to compare.
+// What to compare. clap would show a doc comment as the description of the command.
 #[derive(clap::Args)]
 pub struct Root {
     /// Where the overlay is mounted, or any directory with --image

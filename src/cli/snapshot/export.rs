@@ -25,7 +25,7 @@ pub struct Export {
     json: bool,
 }
 
-/// The arguments that say how to save.
+// How to save. clap would show a doc comment as the description of the command.
 #[derive(clap::Args)]
 pub struct Saving {
     /// Save only what differs from this earlier archive. If it is an increment itself, its own
