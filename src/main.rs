@@ -24,6 +24,7 @@ mod terminal;
 mod turns;
 mod upgrade;
 mod user;
+mod utf8;
 mod variables;
 
 fn main() -> std::process::ExitCode {

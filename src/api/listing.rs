@@ -7,9 +7,10 @@ use json_escape_simd::escape_into;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::api::text::{Decoder, push_json};
+use crate::api::text::push_json;
 use crate::files::{self, Entry, Meta, OpenFile, Scope};
 use crate::user::Owners;
+use crate::utf8::Decoder;
 
 #[derive(Serialize, ToSchema)]
 pub struct Directory {

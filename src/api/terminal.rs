@@ -16,10 +16,10 @@ use tokio::sync::mpsc;
 
 use super::extract::Query;
 use super::pages;
-use super::text::Decoder;
 use crate::daemon::Daemon;
 use crate::process::{Control, TerminalSize};
 use crate::terminal::{Viewer, Wanted};
+use crate::utf8::Decoder;
 
 /// A write that waits keeps the close from being read, and holds up an upgrade.
 const INPUT_PATIENCE: Duration = Duration::from_secs(10);

@@ -26,6 +26,7 @@ use crate::api::transfer::{
 use crate::daemon::Daemon;
 use crate::files::{Content, Disposition, Error, Files, Mode, Opened, Overwrite, Reach};
 use crate::user::Owners;
+use crate::utf8;
 
 const OCTETS: &str = "application/octet-stream";
 
@@ -126,9 +127,7 @@ async fn read_file(
     let owners = Owners::naming(file.meta.uid, file.meta.gid);
     let description = File::new(&path.shown(), &file.meta, &owners);
     let json = match file.content {
-        Content::Small(bytes) => description
-            .with_text(&String::from_utf8_lossy_owned(bytes))
-            .into(),
+        Content::Small(bytes) => description.with_text(&utf8::decode(bytes)).into(),
         _ => Body::from_stream(description.with_content(file)),
     };
     Ok((

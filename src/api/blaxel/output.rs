@@ -12,8 +12,9 @@ use tokio::time::timeout;
 
 use crate::api::error::ApiResult;
 use crate::api::process::ProcessResponse;
-use crate::api::text::{Decoder, push_json};
+use crate::api::text::push_json;
 use crate::process::{Follower, Piece, Source};
+use crate::utf8::Decoder;
 
 const LOG_KEEPALIVE: Duration = Duration::from_secs(30);
 const EXECUTION_KEEPALIVE: Duration = Duration::from_secs(5);

@@ -103,7 +103,7 @@ impl Reader {
                 marked.extend_from_slice(&bytes[partial..]);
                 bytes = marked;
             }
-            String::from_utf8_lossy_owned(bytes)
+            crate::utf8::decode(bytes)
         })
     }
 }
