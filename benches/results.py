@@ -62,13 +62,17 @@ class Section:
         theirs: Sample,
         target: float | None = None,
         floor: Sample | None = None,
+        or_floor: bool = False,
     ) -> None:
-        """`target` is the least speed-up. `floor` is the cost of the work that nothing can skip."""
+        """`target` is the least speed-up. `floor` is the cost of the work that nothing can skip.
+
+        With `or_floor`, being as fast as that meets the target too."""
         speedup, verdict, goal = theirs.ms / ours.ms, "", f"{target:.3g}×" if target else ""
         if target:
             verdict = "met" if speedup >= target else "missed"
         if floor and verdict == "missed":
-            verdict, goal = beside_floor(ours.ms, floor, goal)
+            verdict, goal = beside_floor(ours.ms, floor, goal + " or the floor" * or_floor)
+            verdict = "met" if or_floor and ours.ms <= floor.ms else verdict
         memory = f"{figure(ours.peak_mib)} MiB" if ours.peak_mib else ""
         costs = [duration(ours.ms), duration(ours.cpu_ms), memory]
         cells = [*costs, f"{peer}: {duration(theirs.ms)}", times(speedup), goal]

@@ -37,10 +37,12 @@ pub(crate) fn in_order<T: Send + 'static>(
     range: std::ops::Range<usize>,
     make: impl Fn(usize) -> Result<T> + Clone + Send + 'static,
 ) -> impl Iterator<Item = Result<T>> + Send {
+    // Some take several times as long as others, and a thread that is far enough ahead has to wait.
+    const AHEAD: usize = 8;
     let threads = cores().min(range.len());
     let lanes: Vec<_> = (0..threads)
         .map(|lane| {
-            let (sender, receiver) = sync_channel(1);
+            let (sender, receiver) = sync_channel(AHEAD.div_ceil(threads));
             let (numbers, make) = (range.clone().skip(lane).step_by(threads), make.clone());
             std::thread::spawn(move || {
                 numbers

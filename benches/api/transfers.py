@@ -5,10 +5,13 @@ import os
 import re
 import socket
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
+from typing import cast
 
 from api.client import (
     MCP_HEADERS,
@@ -132,16 +135,31 @@ def in_parts(daemon: Daemon, work: Path) -> None:
 
 
 def bare_upload(source: Path, target: Path, as_form: bool = False) -> None:
-    """The same client, and a server that only receives and writes."""
-    with socket.create_server(("127.0.0.1", 0)) as listener, open(target, "wb", 0) as file:
+    """The same client, and a server that only receives on one thread and writes on another."""
+    pipeline: SimpleQueue[memoryview] = SimpleQueue()
+    spare: SimpleQueue[bytearray] = SimpleQueue()
+    for _ in range(4):
+        spare.put(bytearray(512 << 10))
+
+    def write() -> None:
+        with open(target, "wb", 0) as file:
+            while chunk := pipeline.get(timeout=60):
+                file.write(chunk)
+                spare.put(cast(bytearray, chunk.obj))
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(write)
         listener.settimeout(60)
         body = ("-F", f"file=@{source}") if as_form else ("-T", source)
         with background("curl", "-s", *body, f"127.0.0.1:{listener.getsockname()[1]}"):
-            client, buffer = listener.accept()[0], memoryview(bytearray(256 << 10))
+            client = listener.accept()[0]
             left = int(re.findall(rb"Content-Length: (\d+)", client.recv(4096))[0])
             client.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
-            while left and (size := client.recv_into(buffer)):
-                left -= file.write(buffer[:size])
+            while left and (size := client.recv_into(buffer := spare.get(timeout=60))):
+                pipeline.put(memoryview(buffer)[:size])
+                left -= size
+            pipeline.put(memoryview(b""))
+            writing.result()
             client.close()
     assert not left
 

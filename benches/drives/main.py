@@ -46,8 +46,8 @@ class Store:
             ours, theirs = timings.of(OURS, job), timings.of(peer.name, job)
             floor = timings.of(jobs.FLOOR, job)
             if ours and theirs:
-                target = self.targets.get(job)
-                self.section.compare(job + suffix, ours, peer.name, theirs, target, floor)
+                target, or_floor = self.targets.get(job), job == WRITE_LARGE
+                self.section.compare(job + suffix, ours, peer.name, theirs, target, floor, or_floor)
             elif ours:
                 print(job + suffix, ours, f"floor: {floor}" if floor else "", flush=True)
 

@@ -18,7 +18,7 @@ use crate::format::BLOCK;
 use crate::{Error, Progress, Result};
 
 /// Of a compressed archive, this many parts are in memory, each with a connection.
-const GATHERED_AT_ONCE: usize = 6;
+const GATHERED_AT_ONCE: usize = 4;
 /// A larger one might need more of the smallest parts than S3 takes.
 const LARGEST_GATHERED: u64 = 48 << 30;
 const _: () = assert!(LARGEST_GATHERED + LARGEST_GATHERED / 100 < SMALLEST_PART * MOST_PARTS);
