@@ -13,6 +13,7 @@ mod gate;
 mod logging;
 mod metrics;
 mod network;
+mod open_files;
 mod outbound;
 mod passed;
 mod process;

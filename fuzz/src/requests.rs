@@ -7,8 +7,8 @@ mod fold;
 mod form;
 #[path = "../../src/api/header_syntax.rs"]
 mod header_syntax;
-#[path = "../../src/api/text.rs"]
-mod text;
+#[path = "../../src/utf8.rs"]
+mod utf8;
 
 type Form = (Vec<u8>, Vec<form::Item>);
 
@@ -50,7 +50,7 @@ pub fn check(input: &[u8]) {
     if let Some(folded) = fold::fold_path(line) {
         assert_eq!(fold::fold_path(&folded), None, "{line:?} became {folded:?}");
     }
-    let mut decoder = text::Decoder::default();
+    let mut decoder = utf8::Decoder::default();
     let decoded: String = pieces.map(|piece| decoder.push(piece.into())).collect();
     assert_eq!(decoded + &decoder.finish(), String::from_utf8_lossy(body));
 }

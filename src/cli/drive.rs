@@ -8,9 +8,8 @@ use std::sync::Arc;
 use anyhow::Context;
 use fusefs::{Drive, IdMap, MountOptions};
 use nix::sys::signal::{SigSet, Signal};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::drives;
+use crate::{drives, open_files};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -61,14 +60,7 @@ impl Mount {
             .try_init()
             .ok();
         // Each file that is open in the mount is open here too.
-        let maximum = getrlimit(Resource::Nofile).maximum;
-        setrlimit(
-            Resource::Nofile,
-            Rlimit {
-                current: maximum,
-                maximum,
-            },
-        )?;
+        open_files::raise();
         if let Err(error) = std::fs::create_dir_all(&self.dir) {
             // A dead mount exists, but cannot say that it is a directory.
             if error.kind() != std::io::ErrorKind::AlreadyExists {

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-
+use crate::open_files;
 use crate::user::User;
 use crate::variables::{self, Reloaded};
 
@@ -39,19 +38,13 @@ impl Environment {
         let identity = user.into_iter().flat_map(|User { name, home, .. }| {
             [("HOME", home), ("USER", name), ("LOGNAME", name)]
         });
-        let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-        let raised = Rlimit {
-            current: maximum,
-            maximum,
-        };
-        setrlimit(Resource::Nofile, raised).ok();
         Self {
             identity: identity
                 .map(|(name, value)| (name, value.clone()))
                 .collect(),
             passed: passed.into(),
             cwd: std::env::current_dir().unwrap_or_else(|_| "/".into()),
-            open_files: current,
+            open_files: open_files::raise(),
         }
     }
 

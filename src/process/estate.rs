@@ -3,12 +3,13 @@
 use std::io;
 
 use anyhow::Context;
-use rustix::process::{Pid, Resource, Rlimit, WaitOptions, getrlimit, setrlimit, waitpid};
+use rustix::process::{Pid, WaitOptions, waitpid};
 use serde::{Deserialize, Serialize};
 use tokio::net::unix::pipe;
 
 use super::Supervisor;
 use super::record::{Record, Streams};
+use crate::open_files;
 use crate::passed::Passed;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -24,9 +25,9 @@ pub struct Estate {
 impl Estate {
     /// Call it before the supervisor opens, which notes the limit for commands.
     pub fn restore_limit(&self) {
-        let limit = getrlimit(Resource::Nofile);
-        let current = self.open_files.or(limit.current);
-        setrlimit(Resource::Nofile, Rlimit { current, ..limit }).ok();
+        if self.open_files.is_some() {
+            open_files::set(self.open_files).ok();
+        }
     }
 }
 

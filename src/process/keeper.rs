@@ -18,7 +18,7 @@ use nix::sys::signal::SigSet;
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
-use rustix::process::{Resource, Rlimit, getpid, getrlimit, setrlimit};
+use rustix::process::getpid;
 
 use super::record::{Order, Report, to_line};
 use job::Job;
@@ -49,11 +49,7 @@ pub fn main(dir: &Path, open_files: Option<u64>) -> io::Result<()> {
     rustix::process::set_child_subreaper(Some(getpid()))?;
     rustix::thread::set_name(c"keeper")?;
     // The daemon raised its own limit, which would break commands that use select().
-    let limit = Rlimit {
-        current: open_files,
-        ..getrlimit(Resource::Nofile)
-    };
-    setrlimit(Resource::Nofile, limit)?;
+    crate::open_files::set(open_files)?;
     // A stray `pkill` must not take the keeper from under its command, so every signal only wakes it.
     SigSet::all().thread_block()?;
     // For the moment of a start, when they are unblocked for the command to inherit.

@@ -34,17 +34,22 @@ impl Client {
 
     /// Holds the directory of a name that is about to change.
     pub fn enter(&self, turn: &mut Turn, parent: Node, name: &OsStr) -> Attempt<Place> {
-        Ok(Place {
-            name: text(name)?.into(),
-            directory: self.at_path(parent, |path| turn.enter(path))?.0,
-        })
+        self.reach(parent, name, |path| turn.enter(path))
     }
 
     /// The same for a name that is about to go. Finding it proves that its directory is there.
     fn approach(&self, turn: &mut Turn, parent: Node, name: &OsStr) -> Attempt<Place> {
+        self.reach(parent, name, |path| turn.hold(path))
+    }
+
+    fn reach(
+        &self,
+        parent: Node,
+        name: &OsStr,
+        take: impl FnMut(&str) -> Attempt<()>,
+    ) -> Attempt<Place> {
         let name = text(name)?;
-        let (directory, ()) = self.at_path(parent, |path| turn.hold(path))?;
-        Ok(Place::new(&directory, name))
+        Ok(Place::new(&self.at_path(parent, take)?.0, name))
     }
 
     pub fn touch(&self, directory: Node) {
