@@ -17,6 +17,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         // Saves every start reading a megabyte of relocations. An older C library would crash.
         println!("cargo::rustc-link-arg-bins=-Wl,-z,pack-relative-relocs");
     }
+    if var("TARGET").is_ok_and(|it| it == "x86_64-unknown-linux-gnu") {
+        // Sets rarely run code apart, so that fewer pages are mapped. Only lld needs telling.
+        println!("cargo::rustc-link-arg-bins=-Wl,-z,keep-text-section-prefix");
+    }
     Ok(())
 }
 

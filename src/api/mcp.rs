@@ -157,17 +157,9 @@ impl ServerHandler for Tools {
         drop_nulls(&mut arguments);
         // As a result, and not as the protocol's error, a failure reaches the model.
         let result = match (entry.call)(self.0.clone(), arguments).await {
-            Ok(value) => structured(value),
+            Ok(value) => CallToolResult::structured(value),
             Err(error) => CallToolResult::error(vec![ContentBlock::text(error.message)]),
         };
         Ok(result.into())
     }
-}
-
-/// The SDK's own constructor writes the text through `Display`, which takes twice as long.
-fn structured(value: Value) -> CallToolResult {
-    let text = serde_json::to_string(&value).expect("a value serializes into memory");
-    let mut result = CallToolResult::success(vec![ContentBlock::text(text)]);
-    result.structured_content = Some(value);
-    result
 }

@@ -2,6 +2,7 @@
 
 mod switch;
 
+use std::cell::LazyCell;
 use std::ffi::OsString;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, OwnedFd};
@@ -77,7 +78,7 @@ pub fn normalize(mut arguments: Vec<OsString>) -> Vec<OsString> {
         Some(word) if !word.starts_with('-') => return arguments,
         _ => arguments.insert(arguments.len().min(1), "serve".into()),
     }
-    let flags = Command::augment_args(clap::Command::new("serve"));
+    let flags = LazyCell::new(|| Command::augment_args(clap::Command::new("serve")));
     let is_long = |name: &str| {
         let mut flags = flags.get_arguments();
         matches!(name, "help" | "version")
@@ -90,7 +91,9 @@ pub fn normalize(mut arguments: Vec<OsString>) -> Vec<OsString> {
         };
         match flag.split('=').next().unwrap_or_default() {
             "-p" | "-c" => *argument = flag.into(),
-            name if is_long(name) => *argument = format!("--{flag}").into(),
+            name if name.len() > 1 && !name.starts_with('-') && is_long(name) => {
+                *argument = format!("--{flag}").into()
+            }
             _ => {}
         }
     }
