@@ -18,7 +18,7 @@ use crate::layers::Guide;
 use crate::path::{join, printable};
 use crate::tree::{Change, Entry, Tree};
 use crate::{Error, Excludes, Layers, Result, dir, workers};
-use compare::{Comparer, Found};
+use compare::{Comparer, Found, Sequel};
 use earlier::{Earlier, Known};
 use names::{Directory, Look, Visit};
 
@@ -99,8 +99,19 @@ fn check_directories(layers: &Layers, tree: &Tree) -> Result<()> {
 /// What was kept of a directory.
 #[derive(Default)]
 struct Listing<'a> {
-    kept: Vec<Found<'a>>,
+    /// In the shares that were judged at once, which joining would hold twice.
+    kept: Vec<Vec<Found<'a>>>,
     has_all_names: bool,
+}
+
+impl<'a> Listing<'a> {
+    fn len(&self) -> usize {
+        self.kept.iter().map(Vec::len).sum()
+    }
+
+    fn take(&mut self) -> impl Iterator<Item = Found<'a>> + use<'a> {
+        std::mem::take(&mut self.kept).into_iter().flatten()
+    }
 }
 
 struct Walk<'a> {
@@ -132,11 +143,10 @@ impl<'a> Walk<'a> {
             return Err(error);
         }
         let mut listings = self.listings.into_inner().expect("no panic");
-        let count: usize = listings.iter().map(|listing| listing.kept.len()).sum();
-        let mut entries = Vec::with_capacity(1 + count);
+        let mut entries = Vec::with_capacity(1 + listings.iter().map(Listing::len).sum::<usize>());
         entries.push(root);
         let mut linked = Vec::new();
-        let mut open = vec![(0, std::mem::take(&mut listings[0]).kept.into_iter())];
+        let mut open = vec![(0, listings[0].take())];
         while let Some((parent, siblings)) = open.last_mut() {
             let Some(found) = siblings.next() else {
                 open.pop();
@@ -147,11 +157,14 @@ impl<'a> Walk<'a> {
                 parent: *parent,
                 ..found.entry
             });
-            linked.extend(found.link.map(|link| (index, *link)));
-            if let Some(listing) = found.listing {
-                let listing = std::mem::take(&mut listings[listing as usize]);
-                entries[index as usize].has_all_names = listing.has_all_names;
-                open.push((index, listing.kept.into_iter()));
+            match found.sequel.as_deref() {
+                Some(&Sequel::Link(link)) => linked.push((index, link)),
+                Some(&Sequel::Listing(number)) => {
+                    let listing = &mut listings[number as usize];
+                    entries[index as usize].has_all_names = listing.has_all_names;
+                    open.push((index, listing.take()));
+                }
+                Some(Sequel::Descend(_)) | None => {}
             }
         }
         let mut tree = Tree { entries };
@@ -197,7 +210,7 @@ impl<'a> Walk<'a> {
         let (listed, in_image) = (names.len(), visit.in_image);
         let excluded = self.excludes.names_in(path);
         names.retain(|name| !excluded.contains(&&*name.name));
-        let judge = |names: &[names::Name<'a>]| {
+        let judge = |names: &mut [names::Name<'a>]| {
             let mut comparer = Comparer::new(&directory);
             let mut kept = Vec::with_capacity(if in_image { 0 } else { names.len() });
             for name in names {
@@ -205,7 +218,11 @@ impl<'a> Walk<'a> {
                     .compare(name)
                     .doing_with("read", || printable(&join(path, &name.name)))
                 {
-                    Ok(found) => kept.extend(found),
+                    Ok(Some(mut found)) => {
+                        found.entry.name = std::mem::take(&mut name.name).into();
+                        kept.push(found);
+                    }
+                    Ok(None) => {}
                     Err(error) if error.is_vanished() => {}
                     Err(error) => return Err(error),
                 }
@@ -215,24 +232,20 @@ impl<'a> Walk<'a> {
         };
         // A name that the image may have too takes several times as long.
         let share = if in_image { 64 } else { 512 };
-        let mut listing = if names.len() <= share {
-            judge(&names)?
-        } else {
-            let shares: Vec<Vec<Found>> =
-                names.par_chunks(share).map(judge).collect::<Result<_>>()?;
-            let mut listing = Vec::with_capacity(shares.iter().map(Vec::len).sum());
-            shares.into_iter().for_each(|share| listing.extend(share));
-            listing
+        let shares = names.par_chunks_mut(share).map(judge);
+        let mut listing = Listing {
+            kept: shares.collect::<Result<_>>()?,
+            has_all_names: false,
         };
-        for found in &mut listing {
-            if let Some(visit) = found.descend {
-                found.listing = Some(self.descend(scope, join(path, &found.entry.name), visit));
+        // Of a directory that the image has too, only the changes stay in the tree.
+        listing.has_all_names = !in_image && listing.len() == listed;
+        for Found { entry, sequel } in listing.kept.iter_mut().flatten() {
+            if let Some(sequel) = sequel
+                && let Sequel::Descend(visit) = **sequel
+            {
+                **sequel = Sequel::Listing(self.descend(scope, join(path, &entry.name), visit));
             }
         }
-        Ok(Listing {
-            // Of a directory that the image has too, only the changes stay in the tree.
-            has_all_names: !in_image && listing.len() == listed,
-            kept: listing,
-        })
+        Ok(listing)
     }
 }

@@ -49,6 +49,14 @@ def test_700000_changed_entries(site):
 
 @pytest.mark.scale
 @pytest.mark.timeout(1800)
+def test_a_million_names_in_one_directory(site):
+    source = site.overlay(site.tree())
+    sh("mkdir flat; seq 1000000 | split -l1 -a7 -d - flat/", source.root, timeout=900)
+    assert peak_memory("export", source.root, "/dev/null") < 64 * MIB + 1_000_000 * 300
+
+
+@pytest.mark.scale
+@pytest.mark.timeout(1800)
 def test_a_file_of_9_gib(site, tmp_path):
     """Past both tar's size field and one PUT. The files and the store are on a disk of its own."""
     run("mkfs.ext4", "-qF", disk := tmp_path / "disk", "32G")

@@ -15,11 +15,18 @@ use crate::layers::same_inode;
 use crate::tree::{Change, Entry, Stamp, Xattrs};
 use crate::{Layers, dir, xattrs};
 
+/// It is kept small, since one for each change stands beside the tree that is made of them.
 pub(super) struct Found<'k> {
     pub entry: Entry,
-    pub link: Option<Box<Link>>,
-    pub descend: Option<Visit<'k>>,
-    pub listing: Option<u32>,
+    pub sequel: Option<Box<Sequel<'k>>>,
+}
+
+/// What is left to do about an entry.
+pub(super) enum Sequel<'k> {
+    Link(Link),
+    Descend(Visit<'k>),
+    /// The walk has descended, and this is the number of the listing.
+    Listing(u32),
 }
 
 /// An entry of the live tree, and the layer that it was read from.
@@ -65,21 +72,10 @@ impl<'a> Comparer<'a> {
         }
     }
 
-    /// None for a name that needs no entry.
+    /// None for a name that needs no entry. The caller moves the name into it.
     pub fn compare<'k>(&mut self, listed: &Name<'k>) -> io::Result<Option<Found<'k>>> {
         let name = &*listed.name;
         let pristine = self.pristine(listed)?;
-        let found = |entry, link, descend| {
-            Some(Found {
-                entry: Entry {
-                    name: name.into(),
-                    ..entry
-                },
-                link,
-                descend,
-                listing: None,
-            })
-        };
         let live = listed
             .is_live
             .then(|| self.live(listed))
@@ -93,15 +89,12 @@ impl<'a> Comparer<'a> {
             // A socket of the image's own is no change, for an archive could not tell it from a new one.
             let gone =
                 pristine.filter(|(_, status)| !is_socket || dir::kind(status) != FileType::Socket);
-            return Ok(gone.and_then(|_| {
-                found(
-                    Entry {
-                        change: Change::Deleted,
-                        ..Entry::default()
-                    },
-                    None,
-                    None,
-                )
+            return Ok(gone.map(|_| Found {
+                entry: Entry {
+                    change: Change::Deleted,
+                    ..Entry::default()
+                },
+                sequel: None,
             }));
         };
 
@@ -138,14 +131,16 @@ impl<'a> Comparer<'a> {
         };
         let over_dir =
             pristine.is_some_and(|(_, status)| dir::kind(&status) == FileType::Directory);
-        let needed = is_dir || link.is_some() || entry.change != Change::Unchanged;
         let descend = is_dir.then(|| Visit {
             look: live.look_inside,
             in_image: over_dir,
             known: listed.known,
             is_as_known: !over_dir && listed.known.is_some_and(|it| it.has_all_names(entry.stamp)),
         });
-        Ok(found(entry, link.map(Box::new), descend).filter(|_| needed))
+        let sequel = descend.map(Sequel::Descend).or(link.map(Sequel::Link));
+        let is_needed = sequel.is_some() || entry.change != Change::Unchanged;
+        let sequel = sequel.map(Box::new);
+        Ok(is_needed.then_some(Found { entry, sequel }))
     }
 
     fn pristine(&self, listed: &Name) -> io::Result<Option<(BorrowedFd<'a>, Statx)>> {
