@@ -18,7 +18,7 @@ from results import Section
 STORES = ["directory", "seaweed"]
 # The rounds of each input, by store. With these the suite takes about ten minutes.
 ROUNDS = {
-    "directory": {"npm": 3, "large": 3, "rest": 1, "venv": 3, "target": 3, "git": 3, "flat": 1},
+    "directory": {"npm": 3, "large": 5, "rest": 1, "venv": 3, "target": 3, "git": 3, "flat": 1},
     "seaweed": {"npm": 2, "large": 2, "rest": 1, "venv": 2, "target": 2, "git": 3},
 }
 
@@ -73,9 +73,12 @@ class Store:
     def large(self, rounds: int) -> Timings:
         timings, peer = Timings(), self.peers[1]
         sh("head -c 1G /dev/urandom >large", self.scratch)
-        # Whoever writes first also pays for the loop device's file, so that round does not count.
+        # Whoever writes first also pays for the store's growth, so that round does not count.
         jobs.large_file(Timings(), self.ours, self.scratch / "large", None)
         for client in self.turns(self.ours, peer, rounds):
+            # Or one contender may get blocks that the loop device's file has, and the other not.
+            run("sync", "-f", self.disk)
+            run("fstrim", self.disk)
             jobs.large_file(timings, client, self.scratch / "large", self.cluster)
         (self.scratch / "large").unlink()
         # The start of `bindfs` is only polled for, too coarsely to compare.
