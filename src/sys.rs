@@ -88,12 +88,6 @@ pub fn tune_allocator() {
     }
 }
 
-/// Gives the kernel back what the allocator holds unused.
-pub fn release_free_memory() {
-    // SAFETY: it takes the allocator's locks, and touches only memory that has been freed.
-    unsafe { libc::malloc_trim(0) };
-}
-
 /// Makes `descriptor` non-blocking, and lets tasks wait for it.
 pub fn into_async(descriptor: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     rustix::io::ioctl_fionbio(&descriptor, true)?;

@@ -17,10 +17,13 @@ use crate::error::Context;
 use crate::layers::Guide;
 use crate::path::{join, printable};
 use crate::tree::{Change, Entry, Tree};
-use crate::{Error, Excludes, Layers, Result, dir, workers};
+use crate::{Error, Excludes, Layers, Result, dir, sys, workers};
 use compare::{Comparer, Found, Sequel};
 use earlier::{Earlier, Known};
 use names::{Directory, Look, Visit};
+
+/// Entries, from which their memory matters more than a millisecond.
+const MANY: usize = 100_000;
 
 pub struct Diff {
     pub tree: Tree,
@@ -166,6 +169,10 @@ impl<'a> Walk<'a> {
                 }
                 Some(Sequel::Descend(_)) | None => {}
             }
+        }
+        // The listings have left holes between the names, which nothing later would fill.
+        if entries.len() > MANY {
+            sys::release_free_memory();
         }
         let mut tree = Tree { entries };
         let saw_every_link = links::settle(&mut tree, linked);

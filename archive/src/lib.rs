@@ -39,6 +39,7 @@ pub use path::printable;
 pub use progress::Progress;
 pub use restore::Restore;
 pub use source::Archive;
+pub use sys::release_free_memory;
 pub use transfer::{Destination, Location};
 pub use tree::Tree;
 pub use xattrs::RESTORE_MARK;

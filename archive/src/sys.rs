@@ -65,3 +65,9 @@ pub fn in_private_mounts<T: Send>(work: impl FnOnce() -> T + Send) -> io::Result
     std::thread::scope(|scope| scope.spawn(private).join())
         .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
+
+/// Gives the kernel back what the allocator holds unused.
+pub fn release_free_memory() {
+    // SAFETY: it takes the allocator's locks, and touches only memory that has been freed.
+    unsafe { libc::malloc_trim(0) };
+}

@@ -118,7 +118,7 @@ impl Command {
             // Each upload holds one for as long as its client takes.
             .max_blocking_threads(4096)
             // A thread ends when it has had no work for ten seconds, so a burst is over.
-            .on_thread_stop(crate::sys::release_free_memory)
+            .on_thread_stop(archive::release_free_memory)
             .enable_all()
             .build()?;
         let outcome = runtime.block_on(self.serve(&mut handover));
