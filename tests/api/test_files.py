@@ -295,7 +295,7 @@ def test_a_failed_upload_leaves_the_old_file(daemon, work):
         )
         refused(
             daemon.http.put("/v1/files/small/f?append=true", content=bytes(600_000)),
-            500,
+            507,
             "no space",
         )
         for body, cause in {
