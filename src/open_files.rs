@@ -2,11 +2,13 @@
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-/// As far as it goes. Returns what it was.
-pub fn raise() -> Option<u64> {
-    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    set(maximum).ok();
-    current
+pub fn get() -> Option<u64> {
+    getrlimit(Resource::Nofile).current
+}
+
+/// As far as it goes.
+pub fn raise() -> rustix::io::Result<()> {
+    set(getrlimit(Resource::Nofile).maximum)
 }
 
 pub fn set(current: Option<u64>) -> rustix::io::Result<()> {

@@ -60,7 +60,7 @@ impl Mount {
             .try_init()
             .ok();
         // Each file that is open in the mount is open here too.
-        open_files::raise();
+        open_files::raise()?;
         if let Err(error) = std::fs::create_dir_all(&self.dir) {
             // A dead mount exists, but cannot say that it is a directory.
             if error.kind() != std::io::ErrorKind::AlreadyExists {

@@ -38,13 +38,15 @@ impl Environment {
         let identity = user.into_iter().flat_map(|User { name, home, .. }| {
             [("HOME", home), ("USER", name), ("LOGNAME", name)]
         });
+        let open_files = open_files::get();
+        open_files::raise().ok();
         Self {
             identity: identity
                 .map(|(name, value)| (name, value.clone()))
                 .collect(),
             passed: passed.into(),
             cwd: std::env::current_dir().unwrap_or_else(|_| "/".into()),
-            open_files: open_files::raise(),
+            open_files,
         }
     }
 

@@ -25,9 +25,7 @@ pub struct Estate {
 impl Estate {
     /// Call it before the supervisor opens, which notes the limit for commands.
     pub fn restore_limit(&self) {
-        if self.open_files.is_some() {
-            open_files::set(self.open_files).ok();
-        }
+        open_files::set(self.open_files.or_else(open_files::get)).ok();
     }
 }
 
