@@ -1,6 +1,6 @@
 //! Turns file contents and output into text, replacing what is not UTF-8.
 
-/// Checks the whole first, which is ten times as fast as the standard lossy conversion.
+/// Checks the whole first, since the standard lossy conversion goes a byte at a time.
 pub fn decode(bytes: Vec<u8>) -> String {
     String::from_utf8(bytes).unwrap_or_else(|error| error.into_utf8_lossy())
 }

@@ -77,7 +77,7 @@ impl<'a> Comparer<'a> {
         let name = &*listed.name;
         let pristine = self.pristine(listed)?;
         let live = listed
-            .is_live
+            .is_live()
             .then(|| self.live(listed))
             .transpose()?
             .flatten();

@@ -1,4 +1,4 @@
-//! What an earlier walk found, which spares this one a third of its system calls.
+//! What an earlier walk found, which spares this one listings and questions about xattrs.
 //!
 //! Setting an xattr changes a file's stamp, and so does adding or removing a name a directory's.
 //! Every name is still asked for its status.

@@ -47,11 +47,17 @@ impl<'a> Visit<'a> {
 
 pub(super) struct Name<'a> {
     pub name: Cow<'a, [u8]>,
-    pub is_live: bool,
     /// The inode numbers that the two listings give, where they were read and have this name.
     pub live_inode: Option<u64>,
     pub image_inode: Option<u64>,
     pub known: Option<Known<'a>>,
+}
+
+impl Name<'_> {
+    /// Whether it was listed or recalled, and is not just the image's.
+    pub fn is_live(&self) -> bool {
+        self.live_inode.is_some() || self.known.is_some()
+    }
 }
 
 /// One directory, in each tree that has it.
@@ -101,7 +107,6 @@ impl<'a> Directory<'a> {
         if visit.is_as_known {
             let recall = |known: Known<'k>| Name {
                 name: known.name().into(),
-                is_live: true,
                 live_inode: None,
                 image_inode: None,
                 known: Some(known),
@@ -121,7 +126,6 @@ impl<'a> Directory<'a> {
         let mut image = image.into_iter().peekable();
         let only_in_image = |gone: Listed| Name {
             name: gone.name.into(),
-            is_live: false,
             live_inode: None,
             image_inode: Some(gone.inode),
             known: None,
@@ -137,7 +141,6 @@ impl<'a> Directory<'a> {
             names.push(Name {
                 known: known.next_if(|other| *other.name() == *name),
                 name: name.into(),
-                is_live: true,
                 live_inode: Some(inode),
                 image_inode,
             });
