@@ -1,7 +1,7 @@
 """The ways to reach a store: sandkeep's two, its peers, and the backing filesystem itself."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ from harness.daemon import Daemon, ok
 from harness.drive import attach, drive, server_of
 from harness.seaweed import Cluster
 
-OURS = "sandkeep"
+OURS, FLOOR = "sandkeep", "floor"
 BUCKET = "/buckets/drv-data"
 
 # Where it is mounted, and the process ids of its servers.
@@ -23,6 +23,8 @@ class Client:
     name: str
     # Mounts afresh.
     mount: Callable[[], AbstractContextManager[Mount]]
+    # Shell commands that come before each job.
+    prelude: str = ""
 
 
 def by_command(store: object, target: Path) -> Client:
@@ -44,17 +46,31 @@ def by_rest(daemon: Daemon, target: Path) -> Client:
     return Client(OURS, mount)
 
 
-def bindfs(directory: Path, target: Path) -> Client:
+def mirror(
+    name: str, program: Sequence[object], directory: Path, target: Path, prelude: str = ""
+) -> Client:
+    """A FUSE server that shows one directory at another."""
+
     @contextmanager
     def mount() -> Iterator[Mount]:
-        with background("bindfs", "-f", directory, target) as server:
+        with background(program[0], directory, target, *program[1:]) as server:
             eventually(lambda: os.path.ismount(target))
             yield target, [server.pid]
             run("umount", target)
 
     directory.mkdir()
     target.mkdir()
-    return Client("bindfs", mount)
+    return Client(name, mount, prelude)
+
+
+def bindfs(directory: Path, target: Path) -> Client:
+    return mirror("bindfs", ["bindfs", "-f"], directory, target)
+
+
+def bare(directory: Path, target: Path, *flags: str) -> Client:
+    """The server of floor.rs, with its jobs on the core that it takes, so that none has to wake."""
+    join = f"taskset -pc {min(os.sched_getaffinity(0))} $$ >/dev/null; "
+    return mirror(FLOOR, [os.environ["BARE_FUSE"], *flags], directory, target, join)
 
 
 def native(directory: Path) -> Client:

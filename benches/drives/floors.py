@@ -1,16 +1,13 @@
-"""The work that no client can skip: FUSE's round trips, and the calls to SeaweedFS's servers.
+"""The calls to SeaweedFS's servers that no client can skip.
 
 The requests are encoded beforehand and sent on bare sockets, as a client library in Python would
 be slower than the servers.
 """
 
 import multiprocessing
-import os
 import socket
-import timeit
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -27,30 +24,6 @@ WIDE_WINDOW = (4).to_bytes(2) + (1 << 30).to_bytes(4)
 Job = Callable[[], object]
 
 
-def round_trip_ms(mount: Path, server: int) -> float:
-    """Of a request that is refused before it reaches the store, less the cost of asking.
-
-    It is timed as the kernel places the threads, and with all on one core. The lower counts.
-    """
-
-    def cost(path: Path) -> float:
-        def ask() -> None:
-            with suppress(OSError):
-                os.getxattr(directory, "system.none")
-
-        directory = os.open(path, os.O_RDONLY)
-        seconds = timeit.timeit(ask, number=5000)
-        os.close(directory)
-        return seconds / 5
-
-    apart, cores = cost(mount), os.sched_getaffinity(0)
-    for thread in [0, *map(int, os.listdir(f"/proc/{server}/task"))]:
-        os.sched_setaffinity(thread, {min(cores)})
-    together = cost(mount)
-    os.sched_setaffinity(0, cores)
-    return min(apart, together) - cost(mount.parent)
-
-
 def connect(port: int) -> socket.socket:
     server = socket.create_connection(("127.0.0.1", port))
     server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -61,10 +34,12 @@ def frame(kind: int, flags: int, stream: int, body: bytes = b"") -> bytes:
     return len(body).to_bytes(3) + bytes([kind, flags]) + stream.to_bytes(4) + body
 
 
+def varint(value: int) -> bytes:
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + varint(value >> 7)
+
+
 def field(number: int, value: bytes) -> bytes:
-    size = len(value)
-    length = [size] if size < 128 else [size & 127 | 128, size >> 7]
-    return bytes([number << 3 | 2, *length]) + value
+    return bytes([number << 3 | 2]) + varint(len(value)) + value
 
 
 def filer_calls(cluster: Cluster, method: str, paths: Sequence[str], more: bytes = b"") -> Job:
@@ -135,10 +110,10 @@ def download(cluster: Cluster, blobs: Sequence[str]) -> None:
             assert not rest or server.recv_into(buffer, rest, socket.MSG_WAITALL) == rest
 
 
-def listing(cluster: Cluster, directories: Sequence[str]) -> Job:
+def listing(cluster: Cluster, directories: Sequence[str], limit: int = 1 << 20) -> Job:
     """Each directory once, with a prefix that every name has."""
-    limit = b"\x28\xff\xff\x3f"
-    return filer_calls(cluster, "ListEntries", [f"{it}/" for it in directories], limit)
+    paths = [f"{it}/" for it in directories]
+    return filer_calls(cluster, "ListEntries", paths, b"\x28" + varint(limit))
 
 
 def read_small(cluster: Cluster, files: Sequence[str]) -> Job:

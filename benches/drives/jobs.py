@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from drives import floors
-from drives.clients import OURS, Client, Mount
+from drives.clients import FLOOR, OURS, Client, Mount
 from drives.inputs import Tree
 from harness import run, sh
 from harness.seaweed import Cluster
@@ -18,10 +18,6 @@ UNTAR, READ, REREAD, REMOVE = "untar and sync", "read on a fresh mount", "read a
 STATUS = "`git status` on a fresh mount"
 WRITE_LARGE, READ_LARGE = "write 1 GiB and fsync", "read 1 GiB on a fresh mount"
 READY = "mount, until it lists"
-FLOOR = "floor"
-# The FUSE requests that the kernel awaits for each file. To untar: lookup, create, two for file
-# capabilities, times, owner, mode and close. To read: open and close.
-ROUND_TRIPS = {UNTAR: 8, READ: 2, REMOVE: 1}
 
 
 class Timings:
@@ -37,7 +33,8 @@ class Timings:
         return max((it.peak_mib or 0 for taken in own for it in taken), default=0)
 
     def run(self, client: Client, job: str, text: str, mount: Mount) -> None:
-        self.samples[client.name, job].append(sample(script(text, cwd=mount[0]), mount[1]))
+        work = script(client.prelude + text, cwd=mount[0])
+        self.samples[client.name, job].append(sample(work, mount[1]))
 
     def floor(self, job: str, bare: Callable[[], object]) -> None:
         self.samples[FLOOR, job].append(sample(bare))
@@ -56,7 +53,7 @@ def small_files(timings: Timings, client: Client, tree: Tree) -> None:
     with timings.mounted(client) as mount:
         warm_memory(256 << 20)
         timings.run(client, UNTAR, f"tar -xf {tree.archive}; sync -f .", mount)
-    if "tree/.git" in tree.entries:
+    if "tree/.git" in tree.entries and client.name != FLOOR:
         with timings.mounted(client) as mount:
             # The first one records the new inodes in the index.
             assert sh("git -C tree status --porcelain", mount[0]) == ""
@@ -68,28 +65,23 @@ def small_files(timings: Timings, client: Client, tree: Tree) -> None:
         timings.run(client, REMOVE, "rm -r tree", mount)
 
 
-def small_floors(timings: Timings, client: Client, tree: Tree, store: Client | Cluster) -> None:
-    """What the store alone needs, and an empty round trip for each request on the way to it."""
-    bare = Timings()
-    with client.mount() as (path, servers):
-        trip = floors.round_trip_ms(path, servers[0])
-    if isinstance(store, Cluster):
-        with client.mount() as (path, _):
-            run("tar", "-xf", tree.archive, cwd=path)
-        parents = {it.rpartition("/")[0] for it in tree.entries} - {""}
-        listed = sample(floors.listing(store, sorted(parents)))
-        for job, calls in (
-            (READ, floors.read_small(store, tree.files)),
-            (REMOVE, floors.remove(store, tree.entries)),
-        ):
-            bare.samples[FLOOR, job].append(Sample(listed.ms + sample(calls).ms))
-    else:
-        small_files(bare, Client(FLOOR, store.mount), tree)
-    for job, trips in ROUND_TRIPS.items():
-        # Without passthrough, the data takes a request too.
-        trips += job == READ and isinstance(store, Cluster)
-        if alone := bare.of(FLOOR, job):
-            timings.samples[FLOOR, job].append(Sample(alone.ms + trip * trips * len(tree.files)))
+def add_servers_to_floor(timings: Timings, client: Client, tree: Tree, cluster: Cluster) -> None:
+    """The last round on the bare server lacks the calls that a caller has to wait for."""
+    with client.mount() as (path, _):
+        run("tar", "-xf", tree.archive, cwd=path)
+    parents = sorted({it.rpartition("/")[0] for it in tree.entries} - {""})
+    listed = sample(floors.listing(cluster, parents)).ms
+    waits = {
+        READ: listed + sample(floors.read_small(cluster, tree.files)).ms,
+        # `rm` first opens each directory to see whether it is empty.
+        REMOVE: listed
+        + sample(floors.listing(cluster, parents, limit=1)).ms
+        + sample(floors.remove(cluster, tree.entries)).ms,
+    }
+    for job, waited in waits.items():
+        taken = timings.samples[FLOOR, job]
+        taken.append(Sample(taken.pop().ms + waited))
+    del timings.samples[FLOOR, UNTAR]
 
 
 def large_file(timings: Timings, client: Client, source: Path, cluster: Cluster | None) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from drives import clients, inputs, jobs
-from drives.clients import OURS, Client
+from drives.clients import FLOOR, OURS, Client
 from drives.jobs import READ, READ_LARGE, READY, REMOVE, REREAD, STATUS, UNTAR, WRITE_LARGE, Timings
 from harness import mounted, run, seaweed, sh
 from harness.daemon import serve
@@ -32,39 +32,45 @@ class Store:
     ours: Client
     # For small files, and for large ones.
     peers: tuple[Client, Client]
+    bare: Client
     targets: dict[str, float]
     cluster: seaweed.Cluster | None = None
     with_peers: bool = True
 
-    def turns(self, ours: Client, peer: Client, rounds: int) -> Iterator[Client]:
-        for client in [ours, peer][: 1 + self.with_peers] * rounds:
+    def turns(self, rounds: int, ours: Client, *others: Client) -> Iterator[Client]:
+        for client in [ours, *others * self.with_peers] * rounds:
             yield client
             run("sync", "-f", self.disk)
 
     def show(self, timings: Timings, peer: Client, shown: list[str], suffix: str = "") -> None:
         for job in shown:
             ours, theirs = timings.of(OURS, job), timings.of(peer.name, job)
-            floor = timings.of(jobs.FLOOR, job)
+            floor = timings.of(FLOOR, job)
             if ours and theirs:
                 target, or_floor = self.targets.get(job), job == WRITE_LARGE
                 self.section.compare(job + suffix, ours, peer.name, theirs, target, floor, or_floor)
             elif ours:
                 print(job + suffix, ours, f"floor: {floor}" if floor else "", flush=True)
 
-    def small(self, name: str, rounds: int) -> Timings:
-        timings, tree, peer = Timings(), inputs.tree(name, self.scratch), self.peers[0]
-        for client in self.turns(self.ours, peer, rounds):
+    def race(self, ours: Client, tree: inputs.Tree, rounds: int) -> Timings:
+        timings = Timings()
+        for client in self.turns(rounds, ours, self.peers[0], self.bare):
             jobs.small_files(timings, client, tree)
-        jobs.small_floors(timings, self.ours, tree, self.cluster or self.peers[1])
+            if self.cluster and client is self.bare:
+                jobs.add_servers_to_floor(timings, self.ours, tree, self.cluster)
+        return timings
+
+    def small(self, name: str, rounds: int) -> Timings:
+        tree, peer = inputs.tree(name, self.scratch), self.peers[0]
+        timings = self.race(self.ours, tree, rounds)
         more = [REREAD] if name == "npm" else []
         self.show(timings, peer, [UNTAR, STATUS, READ, *more, REMOVE], f": {tree.title}")
         return timings
 
     def rest(self, rounds: int) -> Timings:
-        timings, tree, peer = Timings(), inputs.tree("venv", self.scratch), self.peers[0]
+        tree, peer = inputs.tree("venv", self.scratch), self.peers[0]
         with serve("--store", self.location, "--runtime-dir", self.scratch / "runtime") as daemon:
-            for client in self.turns(clients.by_rest(daemon, self.scratch / "rest"), peer, rounds):
-                jobs.small_files(timings, client, tree)
+            timings = self.race(clients.by_rest(daemon, self.scratch / "rest"), tree, rounds)
         self.show(timings, peer, [UNTAR], f", mounted by REST: {tree.title}")
         if self.cluster:
             self.show(timings, peer, [READY], ", by REST")
@@ -75,7 +81,7 @@ class Store:
         sh("head -c 1G /dev/urandom >large", self.scratch)
         # Whoever writes first also pays for the store's growth, so that round does not count.
         jobs.large_file(Timings(), self.ours, self.scratch / "large", None)
-        for client in self.turns(self.ours, peer, rounds):
+        for client in self.turns(rounds, self.ours, peer):
             # Or one contender may get blocks that the loop device's file has, and the other not.
             run("sync", "-f", self.disk)
             run("fstrim", self.disk)
@@ -106,6 +112,7 @@ def directory_store(disk: Path, scratch: Path) -> Store:
         scratch,
         clients.by_command(disk / "store", scratch / "ours"),
         (clients.bindfs(disk / "bound", scratch / "bindfs"), clients.native(disk / "native")),
+        clients.bare(disk / "bare", scratch / "bare"),
         {UNTAR: 2, READ: 2, REMOVE: 2, WRITE_LARGE: 0.9, READ_LARGE: 0.9},
     )
 
@@ -120,7 +127,8 @@ def seaweed_store(disk: Path, scratch: Path, cluster: seaweed.Cluster, started: 
     peer = clients.weed_mount(cluster, disk / "weed")
     targets = {UNTAR: 3.0, READ: 2, REMOVE: 2, WRITE_LARGE: 2, READ_LARGE: 2, READY: 5}
     section = Section("Drives in SeaweedFS")
-    return Store(section, cluster.store, disk, scratch, ours, (peer, peer), targets, cluster)
+    bare = clients.bare(scratch / "in-memory", scratch / "copying", "copy")
+    return Store(section, cluster.store, disk, scratch, ours, (peer, peer), bare, targets, cluster)
 
 
 @contextmanager

@@ -14,10 +14,10 @@ mod pace;
 mod requests;
 mod retries;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use foldhash::HashMap;
 use fuser::{InitFlags, KernelConfig};
 use parking_lot::Mutex;
 

@@ -40,11 +40,12 @@ impl<T> Slot<T> {
     }
 }
 
-pub struct Nodes<T>(HashMap<Node, Box<Slot<T>>>);
+/// Every request finds several nodes. Names, which programs choose, keep the stronger hash.
+pub struct Nodes<T>(foldhash::HashMap<Node, Box<Slot<T>>>);
 
 impl<T> Nodes<T> {
     pub fn new(root: T) -> Self {
-        Self(HashMap::from([(ROOT, Slot::new(root))]))
+        Self(HashMap::from_iter([(ROOT, Slot::new(root))]))
     }
 
     pub fn get(&self, node: Node) -> Option<&T> {

@@ -33,6 +33,7 @@ pub type Xattrs = Vec<(Vec<u8>, Vec<u8>)>;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Entry {
     pub parent: u32,
+    #[serde(with = "serde_bytes")]
     pub name: Box<[u8]>,
     pub change: Change,
     /// Type and permission bits, as in `st_mode`.

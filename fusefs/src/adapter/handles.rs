@@ -1,9 +1,9 @@
 //! The numbers by which the kernel refers to open files and directories.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use foldhash::HashMap;
 use fuser::FileHandle;
 use parking_lot::Mutex;
 
