@@ -221,7 +221,8 @@ impl Baseline {
             }
         };
         workers::run(workers::cores(), || {
-            let entries = live.entries.par_iter().enumerate();
+            // The few files that have to be read tend to be neighbours.
+            let entries = live.entries.par_iter().with_max_len(64).enumerate();
             entries
                 .map_init(|| Files::new(layers, live), is_same)
                 .collect()

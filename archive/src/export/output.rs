@@ -34,7 +34,9 @@ impl Payload {
             written.doing("write", name)
         };
         workers::run(workers::cores(), || {
-            (0..trailer).into_par_iter().try_for_each(|number| {
+            // The writer makes nothing meanwhile, so others must be able to take what it has left.
+            let numbers = (0..trailer).into_par_iter().with_max_len(1);
+            numbers.try_for_each(|number| {
                 let pen = match make(number)? > MOST_WAITING {
                     true => pen.lock().ok(),
                     false => pen.try_lock().ok(),
