@@ -146,7 +146,7 @@ impl Archive {
         sink: impl Fn(&mut S, Range<u64>, &[u8]) -> Result<()> + Sync,
     ) -> Result<()> {
         let run = (self.layout.blocks() / self.store.threads())
-            .clamp(1, if self.store.is_remote() { 8 } else { 2 });
+            .clamp(1, if self.store.is_remote() { 6 } else { 2 });
         let runs = (0..self.layout.blocks())
             .into_par_iter()
             .step_by(run)

@@ -198,6 +198,22 @@ def test_an_archive_that_is_replaced_during_a_restore_fails_it(site, s3, faulty,
     assert "was replaced while" in failed.stderr
 
 
+def test_a_root_without_room_for_the_directories_does_not_wait_for_the_store(
+    site, s3, faulty, source
+):
+    source.sh("mkdir empty{1..99}")
+    sandkeep("export", source.root, s3.put_url(key := s3.new_key()))
+    over = threading.Event()
+    # The tail and the head arrive, and no other block does.
+    faulty.rule = lambda _: len(faulty.seen) > 2 and over.wait(60)
+    url, root = s3.through(faulty.port).get_url(key), site.tmpfs("nr_inodes=20")
+    try:
+        failed = sandkeep("restore", url, root, check=False, timeout=20)
+    finally:
+        over.set()
+    assert failed.returncode and "No space left" in failed.stderr and "empty" in failed.stderr
+
+
 def test_refusals_name_their_cause_and_no_secret(s3, source):
     key = s3.new_key()
     sandkeep("export", source.root, s3.put_url(key))

@@ -3,7 +3,7 @@
 
 use std::collections::{HashMap, hash_map};
 use std::ops::Range;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
 use rayon::prelude::*;
 
@@ -60,17 +60,28 @@ pub(super) fn apply(
         progress,
         priors: vec![OnceLock::new(); tree.entries.len()],
         unfinished: Mutex::default(),
+        naming: RwLock::default(),
     };
     let threads = archives
         .iter()
         .map(|archive| archive.store.threads())
         .max()
         .unwrap_or(1);
-    workers::run(threads, || {
-        job.make_names()?;
-        for (number, archive) in archives.iter().enumerate() {
-            job.write_data(archive, number, read_all)?;
+    let write_all = || {
+        let mut archives = archives.iter().enumerate();
+        archives.try_for_each(|(number, archive)| job.write_data(archive, number, read_all))
+    };
+    std::thread::scope(|scope| {
+        let naming = job.naming.write().expect("no panic");
+        let writing = scope.spawn(|| workers::run(threads, write_all));
+        let named = workers::run(workers::cores(), || job.make_names());
+        if named.is_err() {
+            progress.cancel();
         }
+        drop(naming);
+        named.and(writing.join().expect("no panic"))
+    })?;
+    workers::run(workers::cores(), || {
         let links = job.select(|entry| entry.rare().link_to.is_some());
         job.in_parents(&links, |parent, _, entry| {
             parent.link(
@@ -98,6 +109,8 @@ struct Job<'a> {
     priors: Vec<OnceLock<Prior>>,
     /// Files that span blocks, each with the bytes that it still lacks.
     unfinished: Mutex<HashMap<usize, (Arc<NewFile>, u64)>>,
+    /// Held while the directories are made. The first blocks are on their way meanwhile.
+    naming: RwLock<()>,
 }
 
 /// The directory that a thread used last.
@@ -133,6 +146,7 @@ impl<'a> Job<'a> {
         entries
             .par_iter()
             .with_min_len(16)
+            .with_max_len(256)
             .try_for_each_init(Cursor::default, |cursor, &at| {
                 let entry = &self.tree.entries[at];
                 self.progress.check()?;
@@ -192,6 +206,8 @@ impl<'a> Job<'a> {
             wanted,
             Cursor::default,
             |cursor, window, block| {
+                drop(self.naming.read().expect("no panic"));
+                self.progress.check()?;
                 within(&window)
                     .iter()
                     .try_for_each(|&at| self.write_piece(cursor, at, window.clone(), block))

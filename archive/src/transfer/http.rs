@@ -14,7 +14,9 @@ use crate::error::Context;
 use crate::{Progress, Result};
 
 /// Requests under way at once. S3 gives a connection some 85 MB/s.
-pub(super) const CONNECTIONS: usize = 8;
+pub(super) const UPLOADS: usize = 8;
+/// More, since a connection rests while its blocks are written.
+pub(super) const DOWNLOADS: usize = 12;
 /// A connection that moves nothing for this long is dropped.
 pub(super) const STALL: Duration = Duration::from_secs(30);
 
@@ -139,7 +141,7 @@ impl Connection {
 
     pub fn set_aside(self) {
         let mut idle = IDLE.lock().expect("no panic");
-        if idle.len() < CONNECTIONS {
+        if idle.len() < DOWNLOADS {
             idle.push(self);
         }
     }
