@@ -1,5 +1,6 @@
 //! The system calls that no export or restore can avoid, and the checksum of each block, on
-//! all cores and with no format around them. Prints the milliseconds that they took.
+//! all cores and with no format around them. Prints the milliseconds that they took, and for an
+//! export first a line when its scan is over.
 //!
 //! ```text
 //! floor scan TREE                lists TREE, and asks for the status of each name
@@ -116,6 +117,7 @@ fn export(tree: &Path, name: &Path) -> Result<()> {
         name.extension() == Some("zst".as_ref()),
     );
     let (batches, end) = (measure(tree, &list(tree)?.1)?, AtomicU64::new(0));
+    println!("scanned");
     let deal = dealer(&batches);
     on_all_cores(|| {
         let (mut compressor, mut frame) = (Compressor::new(3)?, Vec::with_capacity(4 * BLOCK));

@@ -17,24 +17,34 @@ from workloads import DEPS
 TRANSFERS, CHECKPOINTS = Section("Snapshots through S3"), Section("Checkpoints")
 
 
+def in_parts(store: S3, archive: Path) -> str:
+    """A command that sends the finished archive on eight connections."""
+    sh(f"split -n16 {archive} {archive}-", archive.parent)
+    parts = archive.parent.glob(f"{archive.name}-*")
+    puts = " ".join(f"-T {it} '{store.put_url(it.name)}'" for it in parts)
+    return f"curl -sfZ --parallel-max 8 --parallel-immediate {puts}"
+
+
+def upload_floor(name: str, tree: Path, sending: str, sink: object = "/dev/null") -> Contender:
+    """Nothing can be sent before the scan, since the manifest comes first."""
+    return Contender(name, script(f"$FLOOR export {tree} {sink} | (read; {sending}; cat)"))
+
+
 def uploads(setting: Setting, store: S3, where: str) -> None:
     is_near, rest = store is setting.s3, "REST, multipart, upper layer hidden"
     with setting.apart() as site:
         box, theirs = site.box(setting.image), site.base / "theirs.tar"
         source = setting.changed(site, "deps")
         box.overlay.sh(CHANGES["deps"])
-        sh(f"{TAR} -cf {theirs} -C {source.upper} .; split -n16 {theirs} part", site.base)
+        sh(f"{TAR} -cf {theirs} -C {source.upper} .", site.base)
         save = partial(command, SANDKEEP, "export", source.root)
         whole = f"curl -sfT {theirs} '{store.put_url('theirs.tar')}'"
-        parts = " ".join(f"-T {it} '{store.put_url(it.name)}'" for it in site.base.glob("part*"))
-        parts = f"curl -sfZ --parallel-max 8 --parallel-immediate {parts}"
-        reading = f"$FLOOR export {source.upper} /dev/null"
-        hidden = f"$FLOOR export {box.overlay.root}/node_modules /dev/null"
+        parts = in_parts(store, theirs)
         with box.serve() as daemon:
             contenders = [
                 Contender("curl", script(whole)),
-                Contender("floor of `s3://`", script(f"{reading} & {parts}; wait $!")),
-                Contender(f"floor of {rest}", script(f"{hidden} & {parts}; wait $!")),
+                upload_floor("floor of `s3://`", source.upper, parts),
+                upload_floor(f"floor of {rest}", box.overlay.root / "node_modules", parts),
                 Contender("`s3://`", save(f"s3://{BUCKET}/ours.tar", env=store.env)),
                 Contender(
                     rest,
@@ -43,9 +53,7 @@ def uploads(setting: Setting, store: S3, where: str) -> None:
                 ),
             ]
             if is_near:
-                contenders.append(
-                    Contender("floor of one PUT", script(f"{reading} & {whole}; wait $!"))
-                )
+                contenders.append(upload_floor("floor of one PUT", source.upper, whole))
                 contenders.append(Contender("one PUT", save(store.put_url("ours.tar"))))
             costs = race(*contenders, rounds=setting.rounds)
         compressed_upload(setting, store, where, source, site.base / "theirs.tar.zst")
@@ -58,12 +66,20 @@ def uploads(setting: Setting, store: S3, where: str) -> None:
 def compressed_upload(
     setting: Setting, store: S3, where: str, source: Overlay, staged: Path
 ) -> None:
-    theirs = f"{TAR} -c -C {source.upper} . | zstd -qT0 -3 >{staged}"
-    theirs += f"; curl -sfT {staged} '{store.put_url(staged.name)}'"
+    stage = f"{TAR} -c -C {source.upper} . | zstd -qT0 -3 >{staged}"
+    sh(f"{stage}; ln -s /dev/null null.zst", staged.parent)
+    theirs = f"{stage}; curl -sfT {staged} '{store.put_url(staged.name)}'"
     ours = command(SANDKEEP, "export", source.root, f"s3://{BUCKET}/ours.tar.zst", env=store.env)
-    costs = race(Contender("ours", ours), Contender("zstd", script(theirs)), rounds=setting.rounds)
+    costs = race(
+        Contender("ours", ours),
+        Contender("zstd", script(theirs)),
+        upload_floor("floor", source.upper, in_parts(store, staged), staged.with_name("null.zst")),
+        rounds=setting.rounds,
+    )
     job = f"export deps {where}, `s3://`, compressed"
-    TRANSFERS.compare(job, costs["ours"], "tar, zstd -T0, curl -T", costs["zstd"], 1.5)
+    TRANSFERS.compare(
+        job, costs["ours"], "tar, zstd -T0, curl -T", costs["zstd"], 1.5, costs["floor"]
+    )
 
 
 def downloads(setting: Setting, store: S3, where: str) -> None:

@@ -75,7 +75,7 @@ class Setting:
 
 
 def floor(*argv: object) -> Sample:
-    return Sample(float(run(os.environ["FLOOR"], *argv, timeout=600).stdout))
+    return Sample(float(run(os.environ["FLOOR"], *argv, timeout=600).stdout.split()[-1]))
 
 
 def export(daemon: Daemon, **request: object) -> dict[str, float]:
