@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
+use std::thread;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -16,6 +17,9 @@ use super::retry::{Attempt, Fault, Patience};
 use super::slots::{Slot, Slots};
 use super::{blob, security};
 use crate::store::{Errno, Result};
+
+/// From this size, the MD5 takes longer than starting a thread to compute it during the upload.
+const HASHED_ASIDE: usize = 128 << 10;
 
 pub struct Volumes {
     filer: Arc<Filer>,
@@ -45,12 +49,17 @@ impl Volumes {
     pub fn upload(&self, offset: u64, data: &[u8], durable: bool) -> Result<Chunk> {
         let (cipher_key, encrypted) = self.encrypt.then(|| security::encrypt(data)).unzip();
         // Only a chunk that may be the whole file needs the real digest, as its S3 ETag.
-        let md5 = (offset == 0).then(|| STANDARD.encode(Md5::digest(data)));
-        let slot = self.patience.persist(|| {
-            let slot = self.slots.reserve(data.len())?;
-            let blob = encrypted.as_deref().unwrap_or(data);
-            let sent = self.http.put(&slot, blob, durable || !slot.has_spare);
-            sent.inspect_err(|_| self.slots.abandon()).map(|()| slot)
+        let md5 = (offset == 0).then(|| LazyLock::new(|| STANDARD.encode(Md5::digest(data))));
+        let slot = thread::scope(|scope| {
+            if let Some(md5) = md5.as_ref().filter(|_| data.len() >= HASHED_ASIDE) {
+                scope.spawn(|| LazyLock::force(md5));
+            }
+            self.patience.persist(|| {
+                let slot = self.slots.reserve(data.len())?;
+                let blob = encrypted.as_deref().unwrap_or(data);
+                let sent = self.http.put(&slot, blob, durable || !slot.has_spare);
+                sent.inspect_err(|_| self.slots.abandon()).map(|()| slot)
+            })
         })?;
         let fid = Fid {
             key: slot.base.key + slot.step,
@@ -69,7 +78,7 @@ impl Volumes {
             ..Chunk::default()
         };
         match md5 {
-            Some(md5) => chunk.e_tag = md5,
+            Some(md5) => chunk.e_tag = md5.clone(),
             None => chunk.tag_opaquely(),
         }
         Ok(chunk)
