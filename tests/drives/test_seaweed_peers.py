@@ -54,7 +54,7 @@ def test_weed_mount_and_we_modify_each_others_files(remote):
         assert sh(report, theirs / "by-weed") == expected
 
 
-@pytest.mark.parametrize("size", [11, 9_000_000])
+@pytest.mark.parametrize("size", [11, 600_000, 9_000_000])
 def test_the_s3_gateway_and_we_modify_each_others_files(remote, s3, size):
     root, data = remote.mount(), os.urandom(size)
     (root / "ours").write_bytes(data)
