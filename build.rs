@@ -20,7 +20,25 @@ fn main() -> Result<(), Box<dyn Error>> {
     if var("TARGET").is_ok_and(|it| it == "x86_64-unknown-linux-gnu") {
         // Sets rarely run code apart, so that fewer pages are mapped. Only lld needs telling.
         println!("cargo::rustc-link-arg-bins=-Wl,-z,keep-text-section-prefix");
+        // Linkers that people choose for speed read no scripts.
+        if var("RUSTC_LINKER").is_err() && !var("CARGO_ENCODED_RUSTFLAGS")?.contains("link") {
+            set_idle_crates_apart(&out)?;
+        }
     }
+    Ok(())
+}
+
+/// The kernel maps 64 KiB around each function that runs. Without the code of these crates in
+/// between, of which an idle daemon runs next to none, that comes to a megabyte less.
+fn set_idle_crates_apart(out: &str) -> std::io::Result<()> {
+    let crates = "rmcp schemars utoipa sandkeep_fusefs sandkeep_archive reqwest rustls gotatun \
+        rtnetlink serde_json serde_core h2";
+    // A symbol has the length of each name before it.
+    let pattern = |name: &str| format!("*(.text.*_{}{name}*)", name.len());
+    let sections = Vec::from_iter(crates.split(' ').map(pattern)).join(" ");
+    let script = format!("SECTIONS {{ .text.idle : {{ {sections} }} }} INSERT AFTER .text;");
+    std::fs::write(format!("{out}/idle.ld"), script)?;
+    println!("cargo::rustc-link-arg-bins=-T{out}/idle.ld");
     Ok(())
 }
 
