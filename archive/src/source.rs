@@ -2,6 +2,7 @@
 
 mod stream;
 
+use std::cell::OnceCell;
 use std::io::Read;
 use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex};
@@ -59,10 +60,24 @@ impl Archive {
     }
 
     fn from_tail(location: &Location, store: &Store, tail: &[u8]) -> Result<Option<(Self, Tree)>> {
-        let Some((layout, tree)) = Layout::read(store.size, tail, |range| store.read(range))?
-        else {
+        let (index, front) = std::thread::scope(|scope| {
+            let front = OnceCell::new();
+            let index = Layout::read(store.size, tail, |range| {
+                // Where the index takes a request of its own, the head need not wait for it.
+                if !range.is_empty() {
+                    front.get_or_init(|| scope.spawn(|| store.read(0..BLOCK.min(store.size))));
+                }
+                store.read(range)
+            });
+            (
+                index,
+                front.into_inner().map(|it| it.join().expect("no panic")),
+            )
+        });
+        let Some((layout, tree)) = index? else {
             return Ok(None);
         };
+        let front = front.transpose()?.unwrap_or_default();
         let mut archive = Self {
             manifest: Manifest::default(),
             processes: None,
@@ -70,15 +85,15 @@ impl Archive {
             store: store.clone(),
             layout,
         };
-        archive.read_head(tree.entries[0].offset)?;
+        archive.read_head(&front, tree.entries[0].offset)?;
         Ok(Some((archive, tree)))
     }
 
     /// Reads the members before `end`, where the root's header ends.
-    fn read_head(&mut self, end: u64) -> Result<()> {
+    fn read_head(&mut self, front: &[u8], end: u64) -> Result<()> {
         let mut head = Vec::new();
         let blocks = 0..format::block_count(end.min(2 * format::METADATA_LIMIT));
-        self.read_blocks(blocks, &mut Vec::new(), |number, block| {
+        self.read_blocks_after(front, blocks, &mut Vec::new(), |number, block| {
             head.extend_from_slice(block);
             let stored = self.layout.stored_range(0..number + 1).end;
             format::check_expansion(end.min(head.len() as u64), stored)
@@ -109,13 +124,25 @@ impl Archive {
         &self,
         blocks: Range<usize>,
         block: &mut Vec<u8>,
+        sink: impl FnMut(usize, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        self.read_blocks_after(&[], blocks, block, sink)
+    }
+
+    /// The same, where their first stored bytes have been `fetched`.
+    fn read_blocks_after(
+        &self,
+        fetched: &[u8],
+        blocks: Range<usize>,
+        block: &mut Vec<u8>,
         mut sink: impl FnMut(usize, &[u8]) -> Result<()>,
     ) -> Result<()> {
-        let from = |first| {
-            self.store
-                .reader(self.layout.stored_range(first..blocks.end))
+        let from = |first, fetched| {
+            let Range { start, end } = self.layout.stored_range(first..blocks.end);
+            let rest = end.min(start + <[u8]>::len(fetched) as u64)..end;
+            fetched.chain(self.store.reader(rest))
         };
-        let (mut input, mut spare) = (from(blocks.start), Vec::new());
+        let (mut input, mut spare) = (from(blocks.start, fetched), Vec::new());
         for number in blocks.clone() {
             let stored = self.layout.stored_range(number..number + 1);
             let mut fetch = |input: &mut dyn Read| {
@@ -126,7 +153,7 @@ impl Archive {
             match fetch(&mut input) {
                 // The damage may have been done on the way.
                 Err(Error::Damaged(_)) if self.store.is_remote() => {
-                    input = from(number);
+                    input = from(number, &[]);
                     fetch(&mut input)?
                 }
                 other => other?,

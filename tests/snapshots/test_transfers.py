@@ -198,6 +198,27 @@ def test_an_archive_that_is_replaced_during_a_restore_fails_it(site, s3, faulty,
     assert "was replaced while" in failed.stderr
 
 
+@pytest.mark.parametrize("suffix", [".tar", ".tar.zst"])
+def test_a_head_that_comes_beside_a_large_index_is_checked(
+    s3, faulty, source, assert_restores, suffix
+):
+    source.sh("mkdir many; seq 20000 | split -l1 -a4 - many/")
+    sandkeep("export", source.root, s3.put_url(key := s3.new_key(suffix)))
+
+    def heads():
+        return [it for it in faulty.seen if it.headers["range"].startswith("bytes=0-")]
+
+    def spoil_the_first(exchange):
+        if heads() == [exchange]:
+            exchange.tamper = lambda body: body[:600] + bytes([body[600] ^ 1]) + body[601:]
+
+    faulty.rule = spoil_the_first
+    url = s3.through(faulty.port).get_url(key)
+    sandkeep("inspect", url)
+    assert len(faulty.seen) == 4 and len(heads()) == 2
+    assert_restores(url)
+
+
 def test_a_root_without_room_for_the_directories_does_not_wait_for_the_store(
     site, s3, faulty, source
 ):

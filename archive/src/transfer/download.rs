@@ -89,7 +89,7 @@ impl Store {
     /// How many threads it takes to read at full speed.
     pub fn threads(&self) -> usize {
         if self.is_remote() {
-            http::DOWNLOADS
+            http::CONNECTIONS
         } else {
             workers::cores()
         }

@@ -13,10 +13,8 @@ use super::tls::{tls_config, trusting};
 use crate::error::Context;
 use crate::{Progress, Result};
 
-/// Requests under way at once. S3 gives a connection some 85 MB/s.
-pub(super) const UPLOADS: usize = 8;
-/// More, since a connection rests while its blocks are written.
-pub(super) const DOWNLOADS: usize = 12;
+/// Requests under way at once. S3 gives a connection some 85 MB/s, and each rests between requests.
+pub(super) const CONNECTIONS: usize = 12;
 /// A connection that moves nothing for this long is dropped.
 pub(super) const STALL: Duration = Duration::from_secs(30);
 
@@ -141,7 +139,7 @@ impl Connection {
 
     pub fn set_aside(self) {
         let mut idle = IDLE.lock().expect("no panic");
-        if idle.len() < DOWNLOADS {
+        if idle.len() < CONNECTIONS {
             idle.push(self);
         }
     }

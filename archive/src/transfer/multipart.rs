@@ -9,7 +9,7 @@ use reqwest::header::{CONTENT_TYPE, HeaderMap};
 
 use super::Presigned;
 use super::body::{Body, Measured};
-use super::http::{Connection, UPLOADS};
+use super::http::{CONNECTIONS, Connection};
 use super::retry::{Failure, Reply, retry};
 use super::upload::{self, PUT_LIMIT};
 use crate::export::Payload;
@@ -77,7 +77,7 @@ impl Multipart {
             .and_then(|archive| self.check(Some(archive.size())).map(|()| archive))
             .inspect_err(|_| self.abandon())?;
         let parts = archive.parts(self.part_size);
-        send(parts, UPLOADS, self, &payload.progress)
+        send(parts, CONNECTIONS, self, &payload.progress)
     }
 
     pub(super) fn abandon(&self) {

@@ -9,7 +9,7 @@ use rusty_s3::{Bucket, Credentials, Method, UrlStyle};
 
 use super::Presigned;
 use super::body::{self, Body, Measured};
-use super::http::{Connection, UPLOADS};
+use super::http::{CONNECTIONS, Connection};
 use super::multipart::{self, MOST_PARTS, SMALLEST_PART, Urls};
 use super::retry::{Reply, retry};
 use super::upload;
@@ -134,11 +134,11 @@ impl Object {
         let archive = Measured::new(payload)?;
         let size = archive.size();
         // Two rounds of parts keep every connection busy, and a retry stays cheap.
-        let part_size = (size / (2 * UPLOADS as u64)).clamp(8 * BLOCK, 64 * BLOCK);
+        let part_size = (size / (2 * CONNECTIONS as u64)).clamp(8 * BLOCK, 64 * BLOCK);
         let part_size = part_size
             .max(size.div_ceil(MOST_PARTS))
             .next_multiple_of(BLOCK);
-        self.send(archive.parts(part_size), UPLOADS, progress)
+        self.send(archive.parts(part_size), CONNECTIONS, progress)
     }
 
     fn send(
