@@ -7,6 +7,7 @@ mod layout;
 pub mod manifest;
 pub(crate) mod reader;
 
+pub(crate) use layout::LARGEST_STORED;
 pub use layout::Layout;
 
 use crate::{Error, Result};

@@ -33,7 +33,7 @@ pub fn inspect(
         Source::Indexed(archive, tree) => {
             if verify {
                 progress.total.add(archive.size());
-                workers::run(archive.store.threads(), || {
+                workers::run(archive.threads(), || {
                     archive.for_each_block(progress, |_| true, || (), |(), _, _| Ok(()))
                 })?;
             }

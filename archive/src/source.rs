@@ -12,7 +12,7 @@ pub(crate) use stream::Stream;
 
 use crate::error::Context;
 use crate::format::reader::TarReader;
-use crate::format::{self, BLOCK, Layout};
+use crate::format::{self, BLOCK, LARGEST_STORED, Layout};
 use crate::transfer::{self, Opened, Store};
 use crate::{Error, Location, Manifest, Progress, Result, Tree, workers};
 
@@ -119,6 +119,14 @@ impl Archive {
         &self.layout.id
     }
 
+    /// How many threads to read it on. A compressed block takes each of them two buffers.
+    pub(crate) fn threads(&self) -> usize {
+        match self.layout.is_compressed {
+            true => self.store.threads().min(8),
+            false => self.store.threads(),
+        }
+    }
+
     /// Fetches consecutive blocks in one request, and hands each to `sink` with its number.
     pub(crate) fn read_blocks(
         &self,
@@ -142,13 +150,13 @@ impl Archive {
             let rest = end.min(start + <[u8]>::len(fetched) as u64)..end;
             fetched.chain(self.store.reader(rest))
         };
-        let (mut input, mut spare) = (from(blocks.start, fetched), Vec::new());
+        let mut input = from(blocks.start, fetched);
         for number in blocks.clone() {
             let stored = self.layout.stored_range(number..number + 1);
             let mut fetch = |input: &mut dyn Read| {
                 block.resize((stored.end - stored.start) as usize, 0);
                 input.read_exact(block).doing("read", &self.location)?;
-                self.layout.decode(number, block, &mut spare)
+                self.layout.decode(number, block)
             };
             match fetch(&mut input) {
                 // The damage may have been done on the way.
@@ -172,7 +180,7 @@ impl Archive {
         state: impl Fn() -> S + Sync,
         sink: impl Fn(&mut S, Range<u64>, &[u8]) -> Result<()> + Sync,
     ) -> Result<()> {
-        let run = (self.layout.blocks() / self.store.threads())
+        let run = (self.layout.blocks() / self.threads())
             .clamp(1, if self.store.is_remote() { 6 } else { 2 });
         let runs = (0..self.layout.blocks())
             .into_par_iter()
@@ -188,7 +196,8 @@ impl Archive {
                 progress.done.add(stored.end - stored.start);
                 return Ok(());
             }
-            let mut buffer = buffers.lock().expect("no panic").pop().unwrap_or_default();
+            let used = buffers.lock().expect("no panic").pop();
+            let mut buffer = used.unwrap_or_else(|| Vec::with_capacity(LARGEST_STORED));
             let mut state = state();
             self.read_blocks(blocks, &mut buffer, |number, block| {
                 progress.check()?;

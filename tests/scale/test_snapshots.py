@@ -82,6 +82,17 @@ def test_a_file_of_9_gib(site, tmp_path):
         assert ran(image, "--lazy", "--from", url, script="tail -c 99 /huge | md5sum") == ending
 
 
+@pytest.mark.parametrize("suffix", [".tar", ".tar.zst"])
+def test_transfers_on_every_connection_stay_within_the_memory_limit(site, suffix):
+    image, name = site.tree(), f"s3://{BUCKET}/noise{suffix}"
+    source, target = (site.overlay(image, storage=site.tmpfs()) for _ in range(2))
+    source.sh("head -c 400M /dev/urandom >noise")
+    with minio(site.tmpfs()) as s3:
+        assert peak_memory("export", source.root, name, env=s3.env) < 64 * MIB
+        assert peak_memory("restore", name, target.root, env=s3.env) < 64 * MIB
+    run("cmp", source.root / "noise", target.root / "noise")
+
+
 def descend(root, depth, make=False):
     """A descriptor of the deepest directory."""
     directory = os.open(root, os.O_DIRECTORY)

@@ -1,10 +1,14 @@
 //! Finds an archive's blocks from its end, and checks that all it says of itself adds up.
 
+use std::cell::RefCell;
 use std::ops::Range;
 
 use super::index::{Footer, TRAILER_LIMIT};
 use super::{BLOCK, Checksum, block_range, check_expansion, frames};
 use crate::{Error, Result, Tree};
+
+/// Of a block, which compression can enlarge.
+pub(crate) const LARGEST_STORED: usize = 2 * BLOCK as usize;
 
 pub struct Layout {
     pub id: String,
@@ -75,13 +79,16 @@ impl Layout {
         self.offsets[blocks.start]..self.offsets[blocks.end]
     }
 
-    /// Turns block `number` as it is stored into its plain bytes, and checks them. `spare` is a
-    /// buffer to work in.
-    pub fn decode(&self, number: usize, block: &mut Vec<u8>, spare: &mut Vec<u8>) -> Result<()> {
+    /// Turns block `number` as it is stored into its plain bytes, and checks them.
+    pub fn decode(&self, number: usize, block: &mut Vec<u8>) -> Result<()> {
+        // Buffers that came and went with each request would leave holes in every thread's heap.
+        thread_local!(static PLAIN: RefCell<Vec<u8>> = Vec::with_capacity(LARGEST_STORED).into());
         let Range { start, end } = block_range(number, self.body_len);
         if self.is_compressed {
-            std::mem::swap(block, spare);
-            frames::decompress(spare, (end - start) as usize, block)?;
+            PLAIN.with_borrow_mut(|plain| {
+                frames::decompress(block, (end - start) as usize, plain)
+                    .map(|()| std::mem::swap(block, plain))
+            })?;
         }
         if super::checksum(block) == self.checksums[number] {
             return Ok(());
@@ -117,7 +124,9 @@ fn offsets(
         Some(frames) => {
             let (_, blocks) = frames.split_last()?;
             let fits = frames.iter().map(|sizes| u64::from(sizes[1])).eq(plain)
-                && blocks.iter().all(|sizes| u64::from(sizes[0]) <= 2 * BLOCK);
+                && blocks
+                    .iter()
+                    .all(|sizes| sizes[0] as usize <= LARGEST_STORED);
             fits.then(|| frames.iter().map(|sizes| sizes[0].into()).collect())?
         }
     };

@@ -62,11 +62,7 @@ pub(super) fn apply(
         unfinished: Mutex::default(),
         naming: RwLock::default(),
     };
-    let threads = archives
-        .iter()
-        .map(|archive| archive.store.threads())
-        .max()
-        .unwrap_or(1);
+    let threads = archives.iter().map(Archive::threads).max().unwrap_or(1);
     let write_all = || {
         let mut archives = archives.iter().enumerate();
         archives.try_for_each(|(number, archive)| job.write_data(archive, number, read_all))
