@@ -7,7 +7,7 @@ use std::ffi::OsStr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::store::{Node, ROOT};
+use crate::store::{Errno, Node, ROOT, Result};
 
 /// How long the kernel trusts the names and attributes of a store that others change.
 pub const TRUST: Duration = Duration::from_secs(1);
@@ -25,6 +25,8 @@ struct Slot<T> {
     children: HashMap<Name, Node>,
     /// When a name was last found to have gone without the kernel knowing.
     lost_name: Option<Instant>,
+    /// Another file has taken a name of its, since it was last seen.
+    is_replaced: bool,
 }
 
 impl<T> Slot<T> {
@@ -36,6 +38,7 @@ impl<T> Slot<T> {
             names,
             children: HashMap::new(),
             lost_name: None,
+            is_replaced: false,
         })
     }
 }
@@ -104,7 +107,10 @@ impl<T> Nodes<T> {
         {
             Some((known, &child)) if child == node => known.clone(),
             _ => {
-                self.lose(parent, name);
+                if let Some(former) = self.child(parent, name) {
+                    self.note_replacement(former);
+                    self.disown(former, parent, name);
+                }
                 let name = Name::from(name);
                 if let Some(slot) = self.0.get_mut(&parent) {
                     slot.children.insert(name.clone(), node);
@@ -116,7 +122,23 @@ impl<T> Nodes<T> {
             slot.names
                 .retain(|known| known.0 != parent || known.1 != name);
             slot.names.push((parent, name));
+            slot.is_replaced = false;
         }
+    }
+
+    pub fn note_replacement(&mut self, node: Node) {
+        if let Some(slot) = self.0.get_mut(&node) {
+            slot.is_replaced = true;
+        }
+    }
+
+    /// The name to try next. With none left, `EEXIST` if another file has taken one, else `ESTALE`.
+    /// The kernel may go on using the old name, so that answer must not depend on who asked first.
+    pub fn name_to_try(&self, node: Node) -> Result<(Node, Name)> {
+        self.name(node).ok_or_else(|| match self.0.get(&node) {
+            Some(slot) if slot.is_replaced => Errno::EXIST,
+            _ => Errno::STALE,
+        })
     }
 
     /// Drops a name that the kernel has removed itself.

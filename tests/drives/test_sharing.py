@@ -6,6 +6,7 @@ import os
 import sqlite3
 import struct
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -60,6 +61,23 @@ def test_a_reader_never_trips_over_atomic_replacement(share):
             text = (b / "f").read_text()
             assert text == text[0] * 5000
         writer.result()
+
+
+def test_the_status_of_a_replaced_file_never_spends_the_retry_of_an_open(share):
+    """The kernel asks for it on the way to an open, and after `ESTALE` tries only once more."""
+    a, b = share.pair()
+    sh("echo old >asked-twice; echo old >looked-up", a)
+    held = [os.open(b / name, os.O_PATH) for name in ("asked-twice", "looked-up")]
+    try:
+        sh("for name in *; do echo newer >.next; mv .next $name; done", a)
+        assert (b / "looked-up").read_text() == "newer\n"
+        for _ in range(2):
+            time.sleep(1.1)
+            assert [os.fstat(it).st_size for it in held] == [4, 4]
+    finally:
+        for descriptor in held:
+            os.close(descriptor)
+    assert (b / "asked-twice").read_text() == "newer\n"
 
 
 def test_alternating_appends_all_arrive_in_order(share):

@@ -260,11 +260,10 @@ impl Tree {
             return Ok((self.root.clone(), stat(&self.root, "")?));
         }
         let _renaming = self.renaming.read();
-        let mut failure = Errno::STALE;
         loop {
             let nodes = self.nodes.lock();
             let identity = nodes.get(node).ok_or(Errno::STALE)?.identity;
-            let (parent, name) = nodes.name(node).ok_or(failure)?;
+            let (parent, name) = nodes.name_to_try(node)?;
             let path = nodes.path(node);
             drop(nodes);
             match path.map_or(Err(Errno::NOENT), |path| self.walk(&path)) {
@@ -273,7 +272,7 @@ impl Tree {
                     if Identity::of(&found) == identity {
                         return Ok((fd.into(), found));
                     }
-                    failure = Errno::EXIST;
+                    self.nodes.lock().note_replacement(node);
                 }
                 Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::XDEV) => {}
                 Err(error) => return Err(error),

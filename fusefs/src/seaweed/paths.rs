@@ -71,14 +71,13 @@ impl Client {
                     .ok_or(Errno::STALE)?,
             ));
         }
-        let mut failure = Errno::STALE;
         loop {
             let renames = *self.renames.read();
-            let (parent, name) = self.nodes.lock().name(inode.node).ok_or(failure)?;
+            let (parent, name) = self.nodes.lock().name_to_try(inode.node)?;
             if let Ok(place) = self.place(parent, &name) {
                 match find(&place)? {
                     Some(entry) if inode.is(&entry) => return Ok((place, entry)),
-                    Some(_) => failure = Errno::EXIST,
+                    Some(_) => self.nodes.lock().note_replacement(inode.node),
                     None => {}
                 }
             }
