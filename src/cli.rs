@@ -54,7 +54,10 @@ fn run() -> anyhow::Result<ExitCode> {
     }
     let command = Command::parse_from(arguments);
     match command {
-        Command::Serve(_) | Command::Snapshot(snapshot::Command::Run(_)) => system::prepare()?,
+        Command::Serve(_) | Command::Snapshot(snapshot::Command::Run(_)) => {
+            crate::sys::tune_allocator();
+            system::prepare()?;
+        }
         Command::Snapshot(snapshot::Command::Inspect(_)) => {}
         Command::Snapshot(_) | Command::Drive(_) => system::require_proc()?,
         _ => {}

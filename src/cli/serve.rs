@@ -113,7 +113,6 @@ impl Command {
             // The kernel has named the process after the descriptor that it was executed from.
             rustix::thread::set_name(c"sandkeep")?;
         }
-        crate::sys::tune_allocator();
         let runtime = tokio::runtime::Builder::new_multi_thread()
             // Each upload holds one for as long as its client takes.
             .max_blocking_threads(4096)
