@@ -64,7 +64,7 @@ impl Archive {
             let front = OnceCell::new();
             let index = Layout::read(store.size, tail, |range| {
                 // Where the index takes a request of its own, the head need not wait for it.
-                if !range.is_empty() {
+                if store.is_remote() && !range.is_empty() {
                     front.get_or_init(|| scope.spawn(|| store.read(0..BLOCK.min(store.size))));
                 }
                 store.read(range)

@@ -15,14 +15,16 @@ from snapshots.setting import CHANGES, TAR, Setting, export, floor, pid_of
 from workloads import DEPS
 
 TRANSFERS, CHECKPOINTS = Section("Snapshots through S3"), Section("Checkpoints")
+# As many connections as sandkeep has, with two pieces for each.
+PARALLEL_CURL, PIECES = "curl -Z --parallel-max 12 --parallel-immediate", 24
 
 
 def in_parts(store: S3, archive: Path) -> str:
-    """A command that sends the finished archive on as many connections as sandkeep."""
-    sh(f"split -n24 {archive} {archive}-", archive.parent)
+    """A command that sends the finished archive."""
+    sh(f"split -n{PIECES} {archive} {archive}-", archive.parent)
     parts = archive.parent.glob(f"{archive.name}-*")
     puts = " ".join(f"-T {it} '{store.put_url(it.name)}'" for it in parts)
-    return f"curl -sfZ --parallel-max 12 --parallel-immediate {puts}"
+    return f"{PARALLEL_CURL} -sf {puts}"
 
 
 def upload_floor(name: str, tree: Path, sending: str, sink: object = "/dev/null") -> Contender:
@@ -96,9 +98,9 @@ def downloads(setting: Setting, store: S3, where: str) -> None:
 
     def bare() -> Sample:
         size = store.client.head_object(Bucket=BUCKET, Key="ours.tar")["ContentLength"]
-        step = size // 24 + 1
+        step = size // PIECES + 1
         ranges = [f"-sf -r {at}-{at + step - 1} -o /dev/null {url}" for at in range(0, size, step)]
-        curl = f"curl -Z --parallel-max 12 --parallel-immediate {' --next '.join(ranges)}"
+        curl = f"{PARALLEL_CURL} {' --next '.join(ranges)}"
         with background(*curl.split(), stderr=subprocess.DEVNULL) as download:
             making = floor("restore", DEPS, "/dev/null", setting.target.root)
             rest = sample(download.wait)

@@ -127,7 +127,7 @@ fn as_owner<T>(new: &New, make: impl FnOnce() -> Result<T>) -> Result<T> {
     made
 }
 
-/// Goes a slower way, mostly through `/proc`, for an `O_PATH` descriptor.
+/// Goes the slower way, through `/proc`, for an `O_PATH` descriptor.
 fn or_by_link<T>(
     fd: &OwnedFd,
     direct: Result<T>,
@@ -205,9 +205,7 @@ impl Store for Directory {
                 changes.uid.map(Uid::from_raw),
                 changes.gid.map(Gid::from_raw),
             );
-            or_by_link(&fd, fs::fchown(&fd, uid, gid), |_| {
-                fs::chownat(&fd, "", uid, gid, AtFlags::EMPTY_PATH)
-            })?;
+            fs::chownat(&fd, "", uid, gid, AtFlags::EMPTY_PATH)?;
         }
         if let Some(permissions) = changes.permissions {
             let mode = Mode::from(u32::from(permissions));

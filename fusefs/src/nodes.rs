@@ -107,9 +107,8 @@ impl<T> Nodes<T> {
         {
             Some((known, &child)) if child == node => known.clone(),
             _ => {
-                if let Some(former) = self.child(parent, name) {
+                if let Some(former) = self.lose(parent, name) {
                     self.note_replacement(former);
-                    self.disown(former, parent, name);
                 }
                 let name = Name::from(name);
                 if let Some(slot) = self.0.get_mut(&parent) {
@@ -152,10 +151,10 @@ impl<T> Nodes<T> {
     }
 
     /// Drops a name that another mount has removed.
-    pub fn lose(&mut self, parent: Node, name: &OsStr) {
-        if let Some(node) = self.child(parent, name) {
-            self.disown(node, parent, name);
-        }
+    pub fn lose(&mut self, parent: Node, name: &OsStr) -> Option<Node> {
+        let node = self.child(parent, name)?;
+        self.disown(node, parent, name);
+        Some(node)
     }
 
     /// Records that `node` is not at this name, whatever else may be.

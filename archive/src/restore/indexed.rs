@@ -3,7 +3,7 @@
 
 use std::collections::{HashMap, hash_map};
 use std::ops::Range;
-use std::sync::{Arc, Mutex, OnceLock, RwLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use rayon::prelude::*;
 
@@ -60,24 +60,20 @@ pub(super) fn apply(
         progress,
         priors: vec![OnceLock::new(); tree.entries.len()],
         unfinished: Mutex::default(),
-        naming: RwLock::default(),
+        are_names_made: OnceLock::new(),
     };
     let threads = archives.iter().map(Archive::threads).max().unwrap_or(1);
     let write_all = || {
         let mut archives = archives.iter().enumerate();
         archives.try_for_each(|(number, archive)| job.write_data(archive, number, read_all))
     };
-    std::thread::scope(|scope| {
-        let naming = job.naming.write().expect("no panic");
-        let writing = scope.spawn(|| workers::run(threads, write_all));
-        let named = workers::run(workers::cores(), || job.make_names());
-        if named.is_err() {
-            progress.cancel();
-        }
-        drop(naming);
-        named.and(writing.join().expect("no panic"))
-    })?;
     workers::run(workers::cores(), || {
+        std::thread::scope(|scope| {
+            let writing = scope.spawn(|| workers::run(threads, write_all));
+            let named = job.make_names();
+            job.are_names_made.get_or_init(|| named.is_ok());
+            named.and(writing.join().expect("no panic"))
+        })?;
         let links = job.select(|entry| entry.rare().link_to.is_some());
         job.in_parents(&links, |parent, _, entry| {
             parent.link(
@@ -105,8 +101,8 @@ struct Job<'a> {
     priors: Vec<OnceLock<Prior>>,
     /// Files that span blocks, each with the bytes that it still lacks.
     unfinished: Mutex<HashMap<usize, (Arc<NewFile>, u64)>>,
-    /// Held while the directories are made. The first blocks are on their way meanwhile.
-    naming: RwLock<()>,
+    /// Set once that has been tried. The first blocks are on their way meanwhile.
+    are_names_made: OnceLock<bool>,
 }
 
 /// The directory that a thread used last.
@@ -202,8 +198,7 @@ impl<'a> Job<'a> {
             wanted,
             Cursor::default,
             |cursor, window, block| {
-                drop(self.naming.read().expect("no panic"));
-                self.progress.check()?;
+                self.are_names_made.wait().ok_or(Error::Cancelled)?;
                 within(&window)
                     .iter()
                     .try_for_each(|&at| self.write_piece(cursor, at, window.clone(), block))
