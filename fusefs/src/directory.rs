@@ -86,7 +86,7 @@ impl Directory {
             } else {
                 fs::mkdirat(&root, name, Mode::from(0o755))
             };
-            root = beneath(&root, name.as_bytes(), OFlags::DIRECTORY)
+            root = beneath(&root, name.as_bytes(), OFlags::PATH | OFlags::DIRECTORY)
                 .map_err(|error| cause(made, error))
                 .doing(opening)?;
         }
@@ -285,7 +285,7 @@ impl Store for Directory {
             AtFlags::empty()
         };
         let holder = self.tree.directory(parent)?;
-        let hold = |_| beneath(&holder, name.as_encoded_bytes(), OFlags::empty()).ok();
+        let hold = |_| beneath(&holder, name.as_encoded_bytes(), OFlags::PATH).ok();
         let last = self.reaper.as_ref().and_then(hold);
         fs::unlinkat(holder, name, flags)?;
         self.tree.removed(parent, name);
@@ -376,15 +376,16 @@ impl Store for Directory {
     }
 
     fn open_listing(&self, node: Node) -> Result<Listing> {
-        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let fd = fs::openat(self.tree.directory(node)?, ".", flags, Mode::empty())?;
-        Ok(Listing::new(node, fd))
+        Ok(Listing::new(node, self.tree.for_listing(node)?))
     }
 
     fn list(&self, listing: &mut Listing, offset: u64, sink: &mut Sink) -> Result<()> {
+        listing.go_to(offset)?;
+        if listing.is_finished() {
+            return Ok(());
+        }
         // It may have been moved out of the mount since it was opened.
         self.tree.directory(listing.node)?;
-        listing.go_to(offset)?;
         let mut done = 0;
         while done < listing.ahead.len() || listing.read_more()? {
             for (name, next) in listing.ahead.range(done..) {

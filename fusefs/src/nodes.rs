@@ -68,20 +68,20 @@ impl<T> Nodes<T> {
         self.0.get(&node)?.names.last().cloned()
     }
 
-    /// The names that lead from the root to `node`.
-    pub fn path(&self, mut node: Node) -> Option<Vec<Name>> {
-        let mut path = Vec::new();
-        while node != ROOT {
-            let (parent, name) = self.name(node)?;
-            path.push(name);
-            node = parent;
-            // Outdated names can form a circle.
-            if path.len() > self.0.len() {
-                return None;
+    /// The names that lead from the root to `node`, each after a slash.
+    pub fn path(&self, mut node: Node) -> Option<Vec<u8>> {
+        let mut path = Vec::with_capacity(256);
+        // Outdated names can form a circle.
+        for _ in 0..self.0.len() {
+            if node == ROOT {
+                path.reverse();
+                return Some(path);
             }
+            let (parent, name) = self.0.get(&node)?.names.last()?;
+            path.extend(name.as_encoded_bytes().iter().rev().chain(b"/"));
+            node = *parent;
         }
-        path.reverse();
-        Some(path)
+        None
     }
 
     /// Counts a reference to `node`, which was just seen at this name.

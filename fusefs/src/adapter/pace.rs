@@ -2,8 +2,8 @@
 //!
 //! Waking a thread on an idle core costs more than most requests do, and the kernel wakes its
 //! listeners in turn. So while requests come from one thread, one server thread watches for the
-//! next without sleeping, and the others wait here, out of the kernel's sight. They rejoin when a
-//! second caller appears, or when a request is slow. A caller that keeps it busy gets an [`Escort`].
+//! next without sleeping, and the others wait here, out of the kernel's sight. They rejoin when
+//! callers alternate, or when a request is slow. A caller that keeps it busy gets an [`Escort`].
 
 use std::cell::RefCell;
 use std::os::fd::OwnedFd;
@@ -40,10 +40,25 @@ struct State {
     summoned: usize,
     resting: usize,
     lookout: Lookout,
-    last_caller: u32,
+    /// The latest first.
+    callers: [u32; 32],
     last_request: Option<Instant>,
-    last_crowd: Option<Instant>,
+    crowded_until: Option<Instant>,
     ended: bool,
+}
+
+impl State {
+    /// Whether it has called before, and another has since. Programs that run one after the other
+    /// are no crowd. The kernel's own requests have no caller.
+    fn is_back(&mut self, caller: u32) -> bool {
+        if caller == 0 || caller == self.callers[0] {
+            return false;
+        }
+        let is_known = self.callers.contains(&caller);
+        self.callers.rotate_right(1);
+        self.callers[0] = caller;
+        is_known
+    }
 }
 
 /// One resting thread watches for slow requests, but only while there are requests.
@@ -103,13 +118,14 @@ impl Pace {
             Some(_) => state.listeners -= 1,
             None => *member = Some(Member(self.clone())),
         });
-        state.last_request = Some(Instant::now());
-        // The kernel's own requests have no caller.
-        if caller != 0 && std::mem::replace(&mut state.last_caller, caller) != caller || overlaps {
-            state.last_crowd = state.last_request;
+        let now = Instant::now();
+        state.last_request = Some(now);
+        if state.is_back(caller) || overlaps {
+            state.crowded_until = Some(now + MEMORY);
         }
-        if !is_within(state.last_crowd, MEMORY) {
-            self.escort().inspect(|it| it.note(state.last_caller));
+        state.crowded_until.take_if(|until| *until < now);
+        if state.crowded_until.is_none() {
+            self.escort().inspect(|it| it.note(state.callers[0]));
         } else if state.listeners == 0 && state.resting > 0 {
             (state.listeners, state.summoned, state.resting) =
                 (1, state.summoned + 1, state.resting - 1);
@@ -160,7 +176,7 @@ impl Pace {
 impl Drop for Serving<'_> {
     fn drop(&mut self) {
         let mut state = self.0.state.lock();
-        let is_crowded = is_within(state.last_crowd, MEMORY);
+        let is_crowded = state.crowded_until.is_some();
         if state.listeners > 0 && !is_crowded {
             return self.0.rest(state);
         }

@@ -21,6 +21,8 @@ pub struct Listing {
     start: u64,
     /// Names, each with the offset after it. The descriptor stands after the last.
     pub ahead: VecDeque<(OsString, u64)>,
+    /// The descriptor stands at the end.
+    has_ended: bool,
 }
 
 impl Listing {
@@ -30,12 +32,14 @@ impl Listing {
             fd,
             start: 0,
             ahead: VecDeque::new(),
+            has_ended: false,
         }
     }
 
     /// Going back to the beginning reads the directory afresh.
     pub fn go_to(&mut self, offset: u64) -> Result<()> {
-        if offset != 0 && offset == self.start {
+        let is_unread = self.ahead.is_empty() && !self.has_ended;
+        if offset == self.start && (offset != 0 || is_unread) {
             return Ok(());
         }
         match self.ahead.iter().position(|(_, next)| *next == offset) {
@@ -43,10 +47,15 @@ impl Listing {
             None => {
                 fs::seek(&self.fd, SeekFrom::Start(offset))?;
                 self.ahead.clear();
+                self.has_ended = false;
             }
         }
         self.start = offset;
         Ok(())
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.has_ended && self.ahead.is_empty()
     }
 
     /// Adds to `ahead`. False at the end of the directory.
@@ -62,6 +71,7 @@ impl Listing {
                 return Ok(true);
             }
         }
+        self.has_ended = true;
         Ok(false)
     }
 }

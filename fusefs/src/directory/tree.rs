@@ -6,7 +6,6 @@
 
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::{Mutex, RwLock};
@@ -15,7 +14,7 @@ use rustix::fs::{
 };
 use rustix::path::DecInt;
 
-use crate::nodes::{Name, Nodes};
+use crate::nodes::Nodes;
 use crate::store::{Attr, Errno, FileType, Node, OFlags, ROOT, RenameFlags, Result, time_from};
 
 pub struct Known {
@@ -66,8 +65,15 @@ pub fn stat(directory: impl AsFd, name: impl AsRef<OsStr>) -> Result<Statx> {
     )
 }
 
-pub fn beneath(directory: impl AsFd, path: &[u8], flags: OFlags) -> Result<OwnedFd> {
-    let flags = flags | OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+/// The path may be longer than the kernel takes at once.
+pub fn beneath(directory: &OwnedFd, path: &[u8], flags: OFlags) -> Result<OwnedFd> {
+    if let Some(stretch) = path.get(..4000)
+        && let Some(slash) = stretch.iter().rposition(|&byte| byte == b'/')
+    {
+        let midway = beneath(directory, &path[..slash], OFlags::PATH)?;
+        return beneath(&midway, &path[slash + 1..], flags);
+    }
+    let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let confined = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
     fs::openat2(directory, path, flags, Mode::empty(), confined)
 }
@@ -230,34 +236,11 @@ impl Tree {
         Ok(())
     }
 
-    fn walk(&self, path: &[Name]) -> Result<OwnedFd> {
-        let mut reached = None;
-        let mut stretch = Vec::new();
-        for name in path {
-            if stretch.len() + name.len() >= 4000 {
-                reached = Some(beneath(
-                    reached.as_ref().unwrap_or(self.root()),
-                    &stretch,
-                    OFlags::empty(),
-                )?);
-                stretch.clear();
-            }
-            if !stretch.is_empty() {
-                stretch.push(b'/');
-            }
-            stretch.extend_from_slice(name.as_bytes());
-        }
-        beneath(
-            reached.as_ref().unwrap_or(self.root()),
-            &stretch,
-            OFlags::empty(),
-        )
-    }
-
     /// Fails with `EEXIST` if another file has taken the node's name, else with `ESTALE`.
-    fn by_name(&self, node: Node) -> Result<(Arc<OwnedFd>, Statx)> {
+    /// The `flags` must not be able to open a device, for one may be there instead.
+    fn by_name(&self, node: Node, flags: OFlags) -> Result<(OwnedFd, Statx)> {
         if node == ROOT {
-            return Ok((self.root.clone(), stat(&self.root, "")?));
+            return Ok((beneath(&self.root, b".", flags)?, stat(&self.root, "")?));
         }
         let _renaming = self.renaming.read();
         loop {
@@ -266,11 +249,11 @@ impl Tree {
             let (parent, name) = nodes.name_to_try(node)?;
             let path = nodes.path(node);
             drop(nodes);
-            match path.map_or(Err(Errno::NOENT), |path| self.walk(&path)) {
+            match path.map_or(Err(Errno::NOENT), |path| beneath(&self.root, &path[1..], flags)) {
                 Ok(fd) => {
                     let found = stat(&fd, "")?;
                     if Identity::of(&found) == identity {
-                        return Ok((fd.into(), found));
+                        return Ok((fd, found));
                     }
                     self.nodes.lock().note_replacement(node);
                 }
@@ -294,7 +277,11 @@ impl Tree {
         if node == ROOT {
             return Ok(self.root.clone());
         }
-        self.by_name(node).map(|(fd, _)| fd).map_err(stale)
+        Ok(self.by_name(node, OFlags::PATH).map_err(stale)?.0.into())
+    }
+
+    pub fn for_listing(&self, node: Node) -> Result<OwnedFd> {
+        Ok(self.by_name(node, OFlags::DIRECTORY).map_err(stale)?.0)
     }
 
     /// The file wherever it now is, if it is open; else the file at its name.
@@ -309,10 +296,10 @@ impl Tree {
         if self.nodes.lock().name(node).is_none() {
             return Ok((self.open_descriptor(node).ok_or(Errno::STALE)?, false));
         }
-        let (fd, found) = self.by_name(node).map_err(stale)?;
+        let (fd, found) = self.by_name(node, OFlags::PATH).map_err(stale)?;
         let told = self.nodes.lock().get(node).ok_or(Errno::STALE)?.attr;
         Ok((
-            fd,
+            fd.into(),
             told == Attr {
                 atime: told.atime,
                 ..attr(node, told.generation, &found)
@@ -323,7 +310,8 @@ impl Tree {
     pub fn attr(&self, node: Node) -> Result<Attr> {
         let found = match self.open_descriptor(node) {
             Some(fd) => stat(fd, ""),
-            None => self.by_name(node).map(|(_, found)| found),
+            None if node == ROOT => stat(&self.root, ""),
+            None => self.by_name(node, OFlags::PATH).map(|(_, found)| found),
         };
         match found {
             Ok(found) => self.tell(node, &found),

@@ -26,10 +26,8 @@ impl Client {
     }
 
     pub fn path(&self, node: Node) -> Result<String> {
-        let names = self.nodes.lock().path(node).ok_or(Errno::STALE)?;
-        names
-            .iter()
-            .try_fold(self.root.clone(), |path, name| Ok(path + "/" + text(name)?))
+        let below = self.nodes.lock().path(node).ok_or(Errno::STALE)?;
+        Ok([&self.root, str::from_utf8(&below).or(Err(Errno::ILSEQ))?].concat())
     }
 
     pub fn place(&self, parent: Node, name: &OsStr) -> Result<Place> {
