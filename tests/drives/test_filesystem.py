@@ -75,12 +75,25 @@ def test_a_long_listing_is_complete_while_it_is_being_emptied(share):
     assert mount.peak_memory_mib() <= 128
 
 
+def test_a_rewound_listing_starts_afresh(share):
+    a, b = share.pair()
+    (a / "d").mkdir()
+    held, names = os.open(b / "d", os.O_RDONLY), []
+    try:
+        for name in "xyz":
+            assert sorted(os.listdir(held)) == names
+            (a / "d" / name).touch()
+            names.append(name)
+    finally:
+        os.close(held)
+
+
 def test_paths_may_be_deeper_than_path_max(local):
     found = sh(
-        f"for i in $(seq 30); do mkdir {'d' * 200}; cd {'d' * 200}; done; echo deep >f; cat f",
+        f"for i in $(seq 50); do mkdir {'d' * 200}; cd {'d' * 200}; done; echo deep >f; cat f; ls",
         local.mount(),
     )
-    assert found == "deep\n"
+    assert found == "deep\nf\n"
 
 
 def test_permissions_are_checked_and_writes_drop_setuid(share):

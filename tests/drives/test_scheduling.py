@@ -22,18 +22,28 @@ def unusual_threads(pid):
     return [it for it in found if it != (os.SCHED_OTHER, len(CORES))]
 
 
+def is_escorting(pid):
+    # An emulated CPU may be too slow to count as busy.
+    return (os.SCHED_IDLE, 1) in unusual_threads(pid) or len(CORES) == 1 or PATIENCE > 1
+
+
 def assert_escorts_while_busy(pid, directory):
     with background(*BUSY, cwd=directory):
-        # An emulated CPU may be too slow to count as busy.
-        eventually(
-            lambda: (os.SCHED_IDLE, 1) in unusual_threads(pid) or len(CORES) == 1 or PATIENCE > 1
-        )
+        eventually(lambda: is_escorting(pid))
     eventually(lambda: not unusual_threads(pid))
 
 
 def test_an_escort_ends_with_the_callers_work(local):
     mount = local.serve()
     assert_escorts_while_busy(mount.server.pid, mount.path)
+
+
+def test_programs_that_follow_one_another_are_escorted_like_one(local):
+    mount = local.serve()
+    # Each ends well before callers would stop counting as several.
+    loop = f"while :; do /bin/rm -f {mount.path}/missing-{{1..20}}; done"
+    with background("bash", "-c", loop):
+        eventually(lambda: is_escorting(mount.server.pid))
 
 
 def test_a_lazy_layer_escorts_once_it_is_downloaded(site):

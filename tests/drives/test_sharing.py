@@ -250,6 +250,7 @@ def test_a_directory_moved_out_of_the_subpath_is_out_of_reach(share):
             lambda: os.open("new", os.O_CREAT, dir_fd=held),
             lambda: os.unlink("secret", dir_fd=held),
             lambda: os.mkdir("new", dir_fd=held),
+            lambda: os.listdir(held),
             lambda: (part / "d/secret").open(),
         ):
             with pytest.raises(OSError):
@@ -257,3 +258,23 @@ def test_a_directory_moved_out_of_the_subpath_is_out_of_reach(share):
     finally:
         os.close(held)
     assert os.listdir(whole / "outside") == ["secret"]
+
+
+def test_changes_of_a_directory_in_quick_succession_undo_no_others(share):
+    a, b = share.pair()
+    for name in ("here/d", "there"):
+        (a / name).mkdir(parents=True)
+    for step in range(1, 21):
+        os.chown(a / "here/d", step, step)
+        os.rename(a / "here/d", a / "there/d")
+        os.utime(a / "there/d", (step, step))
+        os.rename(a / "there/d", a / "here/d")
+        os.chmod(a / "here/d", 0o700 + step)
+        os.setxattr(b / "here/d", "user.step", b"%d" % step)
+        os.chown(a / "here/d", -1, step + 1)
+        os.setxattr(a / "here/d", f"user.{step}", b"")
+    fresh = share.mount() / "here/d"
+    found = fresh.stat()
+    assert (found.st_uid, found.st_gid, found.st_mode & 0o777) == (20, 21, 0o724)
+    assert (found.st_mtime, os.getxattr(fresh, "user.step")) == (20, b"20")
+    assert len(os.listxattr(fresh)) == 21

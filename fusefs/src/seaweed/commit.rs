@@ -109,7 +109,11 @@ impl Client {
     ) -> Result<Entry> {
         let mut attempt = || {
             self.leases.transact(|turn| {
-                let (place, mut entry) = self.locate(inode, |place| Self::hold(turn, place))?;
+                let find = |place: &_| match turn.recall(place)? {
+                    None => Self::hold(turn, place),
+                    known => Ok(known),
+                };
+                let (place, mut entry) = self.locate(inode, find)?;
                 entry.claim(inode.node);
                 edit(&mut entry, turn.in_doubt)?;
                 turn.update(&place.directory, entry)

@@ -52,6 +52,8 @@ struct Known {
     /// All of its names, if this mount has made it.
     names: Option<HashSet<String>>,
     missing: Option<String>,
+    /// The subdirectory that was updated last, and when.
+    updated: Option<(Instant, Entry)>,
 }
 
 impl Lease {

@@ -17,6 +17,8 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(5);
 const STAND_BACK: Duration = Duration::from_millis(7);
 const FIRST_LINGER: Duration = Duration::from_millis(3);
 const LONGEST_LINGER: Duration = Duration::from_millis(50);
+/// Other clients take no lease, so an entry can be relied on no longer than a slow lookup's answer.
+const JUST_NOW: Duration = Duration::from_millis(1);
 
 const QUEUE_TERM: Duration = Duration::from_secs(2);
 
@@ -167,9 +169,22 @@ impl<'a> Turn<'a> {
             self.settle(&place.directory)?;
         }
         let found = self.leases.find(place)?;
-        let stamp = found.as_ref().map(|entry| (place.clone(), entry.stamp()));
-        self.stamps.extend(stamp);
-        Ok(found)
+        Ok(self.noting_stamp(place, found))
+    }
+
+    /// The same without asking, for a directory that was updated just now. Programs set owner, mode
+    /// and time one after the other.
+    pub fn recall(&mut self, place: &Place) -> Attempt<Option<Entry>> {
+        self.hold(&place.directory)?;
+        let updated = (self.leases).with(&place.directory, |lease| lease.known.updated.take());
+        let entry = updated
+            .filter(|(when, entry)| entry.name == place.name && when.elapsed() < JUST_NOW)
+            .map(|(_, entry)| entry);
+        Ok(self.noting_stamp(place, entry))
+    }
+
+    fn noting_stamp(&mut self, place: &Place, found: Option<Entry>) -> Option<Entry> {
+        found.inspect(|entry| drop(self.stamps.insert(place.clone(), entry.stamp())))
     }
 
     /// Fails unless every lease will outlast a call that starts now.
@@ -194,7 +209,10 @@ impl<'a> Turn<'a> {
         {
             let stamp = self.stamps.get(&Place::new(directory, &entry.name));
             let stamp = stamp.ok_or(Errno::STALE)?.clone();
-            return self.leases.filer.update(directory, entry, stamp);
+            let stored = self.leases.filer.update(directory, entry, stamp)?;
+            let updated = (stored.is_directory).then(|| (Instant::now(), stored.clone()));
+            (self.leases).with(directory, |lease| lease.known.updated = updated);
+            return Ok(stored);
         }
         let created = match self.leases.filer.create(directory, &entry) {
             Ok(()) => Ok(()),
@@ -221,7 +239,7 @@ impl<'a> Turn<'a> {
             lease.known = Known {
                 exists: true,
                 names: Some(HashSet::new()),
-                missing: None,
+                ..Known::default()
             };
             lease.linger = LONGEST_LINGER / 2;
         });
@@ -240,6 +258,7 @@ impl<'a> Turn<'a> {
 
     pub fn added(&self, place: &Place) {
         self.leases.with(&place.directory, |lease| {
+            lease.known.updated = None;
             lease.known.missing.take_if(|name| *name == place.name);
             lease
                 .known
