@@ -5,14 +5,16 @@ be slower than the servers.
 """
 
 import multiprocessing
+import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
 
 from drives.clients import BUCKET
+from drives.inputs import Tree
 from harness import run
 from harness.seaweed import Cluster
 
@@ -42,11 +44,22 @@ def field(number: int, value: bytes) -> bytes:
     return bytes([number << 3 | 2]) + varint(len(value)) + value
 
 
-def filer_calls(cluster: Cluster, method: str, paths: Sequence[str], more: bytes = b"") -> Job:
-    """One gRPC request for each path of the drive, each awaited before the next.
+def naming(path: str) -> bytes:
+    """The start of a request about a path of the drive."""
+    directory, _, name = f"{BUCKET}/{path}".rpartition("/")
+    return field(1, directory.encode()) + field(2, name.encode())
 
-    The requests of `StreamMutateEntry` are deletions, and share one call.
-    """
+
+def storing(path: str, is_directory: bool, mtime: int = 1) -> bytes:
+    """The start of a request that carries the least that an entry can have."""
+    directory, _, name = f"{BUCKET}/{path}".rpartition("/")
+    attributes = b"\x10" + varint(mtime) + b"\x18" + varint(is_directory << 31 | 0o755)
+    entry = field(1, name.encode()) + bytes([0x10, is_directory]) + field(4, attributes)
+    return field(1, directory.encode()) + field(2, entry)
+
+
+def filer_calls(cluster: Cluster, method: str, messages: Iterable[bytes]) -> Job:
+    """gRPC requests, each awaited before the next. Those of `StreamMutateEntry` share one call."""
     is_stream = method == "StreamMutateEntry"
     fields = {
         ":method": "POST",
@@ -61,10 +74,8 @@ def filer_calls(cluster: Cluster, method: str, paths: Sequence[str], more: bytes
         for name, value in fields.items()
     )
     requests = []
-    for number, path in enumerate(paths):
-        directory, _, name = f"{BUCKET}/{path}".rpartition("/")
-        message = field(1, directory.encode()) + field(2, name.encode()) + more
-        message, call = (field(4, message), 1) if is_stream else (message, 2 * number + 1)
+    for number, message in enumerate(messages):
+        call = 1 if is_stream else 2 * number + 1
         opening = b"" if is_stream and number else frame(HEADERS, END_HEADERS, call, head)
         last = 0 if is_stream else END_STREAM
         requests.append(opening + frame(DATA, last, call, len(message).to_bytes(5) + message))
@@ -112,13 +123,14 @@ def download(cluster: Cluster, blobs: Sequence[str]) -> None:
 
 def listing(cluster: Cluster, directories: Sequence[str], limit: int = 1 << 20) -> Job:
     """Each directory once, with a prefix that every name has."""
-    paths = [f"{it}/" for it in directories]
-    return filer_calls(cluster, "ListEntries", paths, b"\x28" + varint(limit))
+    messages = (naming(f"{it}/") + b"\x28" + varint(limit) for it in directories)
+    return filer_calls(cluster, "ListEntries", messages)
 
 
 def read_small(cluster: Cluster, files: Sequence[str]) -> Job:
     """A lookup for each open, as close-to-open needs, while another process fetches the data."""
-    blobs, lookups = blobs_of(cluster, files), filer_calls(cluster, "LookupDirectoryEntry", files)
+    blobs = blobs_of(cluster, files)
+    lookups = filer_calls(cluster, "LookupDirectoryEntry", map(naming, files))
 
     def job() -> None:
         fetcher = multiprocessing.Process(target=download, args=(cluster, blobs))
@@ -132,7 +144,42 @@ def read_small(cluster: Cluster, files: Sequence[str]) -> Job:
 
 def remove(cluster: Cluster, paths: Sequence[str]) -> Job:
     with_data = b"\x20\x01"
-    return filer_calls(cluster, "StreamMutateEntry", paths, with_data)
+    deletions = (field(4, naming(it) + with_data) for it in paths)
+    return filer_calls(cluster, "StreamMutateEntry", deletions)
+
+
+def assign(cluster: Cluster, count: int) -> list[str]:
+    """File ids on one volume."""
+    url = f"http://127.0.0.1:{cluster.master_port}/dir/assign?collection=drv-data&count={count}"
+    first = httpx.get(url, trust_env=False).json()["fid"]
+    return [f"{first}_{number}" for number in range(count)]
+
+
+def put_head(target: str, length: int) -> bytes:
+    headers = f"Host: volume\r\nContent-Type: application/octet-stream\r\nContent-Length: {length}"
+    return f"PUT /{target} HTTP/1.1\r\n{headers}\r\n\r\n".encode()
+
+
+def create(cluster: Cluster, tree: Tree, directories: Sequence[str]) -> Job:
+    """Each file's last chunk and its entry, for which its `close` waits, and an update for each of
+    a directory's owner, mode and time."""
+    data, is_directory = memoryview(os.urandom(CHUNK)), set(directories).__contains__
+    lengths = [size % CHUNK for size in tree.sizes if size % CHUNK]
+    blobs, exclusive, parent_is_known = assign(cluster, len(lengths)), b"\x18\x01", b"\x30\x01"
+    made = (storing(it, is_directory(it)) + exclusive + parent_is_known for it in tree.entries)
+    entries = filer_calls(cluster, "StreamMutateEntry", (field(2, it) for it in made))
+    changed = (storing(it, True, mtime) for it in directories for mtime in (2, 3, 4))
+    updates = filer_calls(cluster, "UpdateEntry", changed)
+
+    def job() -> None:
+        with connect(cluster.volume_port) as server:
+            for blob, length in zip(blobs, lengths, strict=True):
+                server.sendmsg([put_head(blob, length), data[:length]])
+                assert b" 201 " in server.recv(4096)
+        entries()
+        updates()
+
+    return job
 
 
 def read_large(cluster: Cluster, path: str, copy: Path) -> Job:
@@ -150,16 +197,12 @@ def read_large(cluster: Cluster, path: str, copy: Path) -> Job:
 
 def write_large(cluster: Cluster, source: Path) -> Job:
     """The chunks, four at a time, each synced."""
-    assign = f"http://127.0.0.1:{cluster.master_port}/dir/assign?collection=drv-data&count=8"
     count = source.stat().st_size // CHUNK
-    with httpx.Client(trust_env=False) as http:
-        ranges = [http.get(assign).json()["fid"] for _ in range(count // 8)]
+    blobs = [blob for _ in range(count // 8) for blob in assign(cluster, 8)]
 
     def upload(number: int) -> None:
-        target = f"/{ranges[number // 8]}_{number % 8}?fsync=true"
-        headers = f"Content-Type: application/octet-stream\r\nContent-Length: {CHUNK}"
         with connect(cluster.volume_port) as server, open(source, "rb") as file:
-            server.sendall(f"PUT {target} HTTP/1.0\r\n{headers}\r\n\r\n".encode())
+            server.sendall(put_head(f"{blobs[number]}?fsync=true", CHUNK))
             server.sendfile(file, number * CHUNK, CHUNK)
             assert b" 201 " in server.recv(4096)
 

@@ -31,7 +31,8 @@ class Tree:
     files: list[str]
     # Each directory comes after what it holds.
     entries: list[str]
-    size: int
+    # Of the files.
+    sizes: list[int]
 
 
 def tree(name: str, scratch: Path) -> Tree:
@@ -40,7 +41,7 @@ def tree(name: str, scratch: Path) -> Tree:
     files, entries = (
         sh(f"find tree {test}", scratch).splitlines() for test in ("-type f", "-depth")
     )
-    size = sum((scratch / file).stat().st_size for file in files)
+    sizes = [(scratch / file).stat().st_size for file in files]
     sh("rm -r tree", scratch)
     title += f", {len(entries):,} entries"
-    return Tree(title, scratch / f"{name}.tar", files, entries, size)
+    return Tree(title, scratch / f"{name}.tar", files, entries, sizes)

@@ -61,7 +61,7 @@ def small_files(timings: Timings, client: Client, tree: Tree) -> None:
             timings.run(client, STATUS, "git -C tree status", mount)
     with timings.mounted(client) as mount:
         timings.run(client, READ, read, mount)
-        timings.run(client, REREAD, f"test $({read} | wc -c) = {tree.size}", mount)
+        timings.run(client, REREAD, f"test $({read} | wc -c) = {sum(tree.sizes)}", mount)
         timings.run(client, REMOVE, "rm -r tree", mount)
 
 
@@ -77,11 +77,12 @@ def add_servers_to_floor(timings: Timings, client: Client, tree: Tree, cluster: 
         REMOVE: listed
         + sample(floors.listing(cluster, parents, limit=1)).ms
         + sample(floors.remove(cluster, tree.entries)).ms,
+        UNTAR: sample(floors.create(cluster, tree, parents)).ms,
     }
+    floors.remove(cluster, tree.entries)()
     for job, waited in waits.items():
         taken = timings.samples[FLOOR, job]
         taken.append(Sample(taken.pop().ms + waited))
-    del timings.samples[FLOOR, UNTAR]
 
 
 def large_file(timings: Timings, client: Client, source: Path, cluster: Cluster | None) -> None:
