@@ -41,7 +41,7 @@ def uploads(setting: Setting, store: S3, where: str) -> None:
         sh(f"{TAR} -cf {theirs} -C {source.upper} .", site.base)
         save = partial(command, SANDKEEP, "export", source.root)
         whole = f"curl -sfT {theirs} '{store.put_url('theirs.tar')}'"
-        parts = in_parts(store, theirs)
+        parts, presigned = in_parts(store, theirs), list[object]()
         with box.serve() as daemon:
             contenders = [
                 Contender("curl", script(whole)),
@@ -50,8 +50,9 @@ def uploads(setting: Setting, store: S3, where: str) -> None:
                 Contender("`s3://`", save(f"s3://{BUCKET}/ours.tar", env=store.env)),
                 Contender(
                     rest,
-                    lambda: export(daemon, multipart=store.multipart("ours.tar", 40, 32 << 20)),
-                    servers=pid_of(daemon),
+                    lambda: export(daemon, multipart=presigned.pop()),
+                    lambda: presigned.append(store.multipart("ours.tar", 40, 32 << 20)),
+                    pid_of(daemon),
                 ),
             ]
             if is_near:

@@ -249,7 +249,9 @@ impl Tree {
             let (parent, name) = nodes.name_to_try(node)?;
             let path = nodes.path(node);
             drop(nodes);
-            match path.map_or(Err(Errno::NOENT), |path| beneath(&self.root, &path[1..], flags)) {
+            match path.map_or(Err(Errno::NOENT), |path| {
+                beneath(&self.root, &path[1..], flags)
+            }) {
                 Ok(fd) => {
                     let found = stat(&fd, "")?;
                     if Identity::of(&found) == identity {
