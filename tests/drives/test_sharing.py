@@ -270,11 +270,11 @@ def test_changes_of_a_directory_in_quick_succession_undo_no_others(share):
         os.utime(a / "there/d", (step, step))
         os.rename(a / "there/d", a / "here/d")
         os.chmod(a / "here/d", 0o700 + step)
-        os.setxattr(b / "here/d", "user.step", b"%d" % step)
+        os.setxattr(b / "here/d", "trusted.step", b"%d" % step)
         os.chown(a / "here/d", -1, step + 1)
-        os.setxattr(a / "here/d", f"user.{step}", b"")
+        os.setxattr(a / "here/d", f"trusted.{step}", b"")
     fresh = share.mount() / "here/d"
     found = fresh.stat()
     assert (found.st_uid, found.st_gid, found.st_mode & 0o777) == (20, 21, 0o724)
-    assert (found.st_mtime, os.getxattr(fresh, "user.step")) == (20, b"20")
+    assert (found.st_mtime, os.getxattr(fresh, "trusted.step")) == (20, b"20")
     assert len(os.listxattr(fresh)) == 21
