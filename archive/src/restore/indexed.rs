@@ -3,7 +3,7 @@
 
 use std::collections::{HashMap, hash_map};
 use std::ops::Range;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
 use rayon::prelude::*;
 
@@ -60,7 +60,7 @@ pub(super) fn apply(
         progress,
         priors: vec![OnceLock::new(); tree.entries.len()],
         unfinished: Mutex::default(),
-        are_names_made: OnceLock::new(),
+        naming: RwLock::default(),
     };
     let threads = archives.iter().map(Archive::threads).max().unwrap_or(1);
     let write_all = || {
@@ -69,9 +69,14 @@ pub(super) fn apply(
     };
     workers::run(workers::cores(), || {
         std::thread::scope(|scope| {
+            let naming = job.naming.write().expect("no panic");
             let writing = scope.spawn(|| workers::run(threads, write_all));
             let named = job.make_names();
-            job.are_names_made.get_or_init(|| named.is_ok());
+            // Or the error would wait for the blocks that are on their way.
+            if named.is_err() {
+                progress.cancel();
+            }
+            drop(naming);
             named.and(writing.join().expect("no panic"))
         })?;
         let links = job.select(|entry| entry.rare().link_to.is_some());
@@ -101,8 +106,8 @@ struct Job<'a> {
     priors: Vec<OnceLock<Prior>>,
     /// Files that span blocks, each with the bytes that it still lacks.
     unfinished: Mutex<HashMap<usize, (Arc<NewFile>, u64)>>,
-    /// Set once that has been tried. The first blocks are on their way meanwhile.
-    are_names_made: OnceLock<bool>,
+    /// Held while the directories are made. The first blocks are on their way meanwhile.
+    naming: RwLock<()>,
 }
 
 /// The directory that a thread used last.
@@ -198,7 +203,9 @@ impl<'a> Job<'a> {
             wanted,
             Cursor::default,
             |cursor, window, block| {
-                self.are_names_made.wait().ok_or(Error::Cancelled)?;
+                drop(self.naming.read().expect("no panic"));
+                // Making them may have failed.
+                self.progress.check()?;
                 within(&window)
                     .iter()
                     .try_for_each(|&at| self.write_piece(cursor, at, window.clone(), block))
