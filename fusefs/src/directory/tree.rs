@@ -237,11 +237,9 @@ impl Tree {
     }
 
     /// Fails with `EEXIST` if another file has taken the node's name, else with `ESTALE`.
+    /// Not for the root, which has no name.
     /// The `flags` must not be able to open a device, for one may be there instead.
     fn by_name(&self, node: Node, flags: OFlags) -> Result<(OwnedFd, Statx)> {
-        if node == ROOT {
-            return Ok((beneath(&self.root, b".", flags)?, stat(&self.root, "")?));
-        }
         let _renaming = self.renaming.read();
         loop {
             let nodes = self.nodes.lock();
@@ -283,6 +281,9 @@ impl Tree {
     }
 
     pub fn for_listing(&self, node: Node) -> Result<OwnedFd> {
+        if node == ROOT {
+            return beneath(&self.root, b".", OFlags::DIRECTORY);
+        }
         Ok(self.by_name(node, OFlags::DIRECTORY).map_err(stale)?.0)
     }
 
