@@ -148,11 +148,12 @@ def remove(cluster: Cluster, paths: Sequence[str]) -> Job:
     return filer_calls(cluster, "StreamMutateEntry", deletions)
 
 
-def assign(cluster: Cluster, count: int) -> list[str]:
-    """File ids on one volume."""
+def assign(cluster: Cluster, count: int, ranges: int = 1) -> list[str]:
+    """File ids, in ranges of `count` that each lie on one volume."""
     url = f"http://127.0.0.1:{cluster.master_port}/dir/assign?collection=drv-data&count={count}"
-    first = httpx.get(url, trust_env=False).json()["fid"]
-    return [f"{first}_{number}" for number in range(count)]
+    with httpx.Client(trust_env=False) as http:
+        firsts = [http.get(url).json()["fid"] for _ in range(ranges)]
+    return [f"{first}_{number}" for first in firsts for number in range(count)]
 
 
 def put_head(target: str, length: int) -> bytes:
@@ -198,7 +199,7 @@ def read_large(cluster: Cluster, path: str, copy: Path) -> Job:
 def write_large(cluster: Cluster, source: Path) -> Job:
     """The chunks, four at a time, each synced."""
     count = source.stat().st_size // CHUNK
-    blobs = [blob for _ in range(count // 8) for blob in assign(cluster, 8)]
+    blobs = assign(cluster, 8, ranges=count // 8)
 
     def upload(number: int) -> None:
         with connect(cluster.volume_port) as server, open(source, "rb") as file:
