@@ -1,5 +1,6 @@
 """Times contenders in turn, so that a drifting machine treats them alike."""
 
+import mmap
 import resource
 import statistics
 import subprocess
@@ -11,6 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from harness import memory_mib
+
+HUGE_PAGE = 2 << 20
+HELD: list[mmap.mmap] = []
 
 
 @dataclass(frozen=True)
@@ -70,8 +74,12 @@ def script(text: str, **options: Any) -> Callable[[], Peak]:
 
 
 def warm_memory(size: int = 2 << 30) -> None:
-    """A VM's host may take back free pages, and whoever touches them next would pay for that."""
-    assert len(b"x" * size)
+    """A VM's host takes back free huge pages, and whoever touches them next pays for that. So this
+    touches some memory and frees it, but holds on to one small page of each huge one."""
+    HELD.clear()
+    HELD.append(memory := mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
+    for start in range(mmap.PAGESIZE, size, HUGE_PAGE):
+        memory.madvise(mmap.MADV_DONTNEED, start, HUGE_PAGE - mmap.PAGESIZE)
 
 
 def cpu_seconds(servers: Sequence[int]) -> float:

@@ -180,7 +180,7 @@ def uploads(work: Path) -> None:
 
     def clear() -> None:
         (work / "copy").unlink(missing_ok=True)
-        warm_memory()
+        warm_memory(3 << 30)
 
     with serve_in(work) as daemon:
         form = ("-XPUT", "-F", f"file=@{big}", f"{daemon.url}/filesystem/copy")

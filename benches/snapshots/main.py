@@ -9,6 +9,7 @@ from pathlib import Path
 
 from harness.overlay import Site
 from harness.s3 import minio
+from measure import warm_memory
 from results import HEADER
 from snapshots import local, remote
 from snapshots.setting import Setting, image
@@ -42,6 +43,7 @@ def main() -> None:
             rounds = arguments.rounds or (1 if section in SLOWEST else 3)
             setting = Setting(site, image("large", DEPS, DEPS), s3, far, rounds)
             stack.enter_context(setting.leftovers)
+            warm_memory(4 << 30)
             SECTIONS[section](setting)
 
 
