@@ -6,13 +6,13 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from drives.chunks import BUCKET, assign
 from harness import background, eventually, run
 from harness.daemon import Daemon, ok
 from harness.drive import attach, drive, server_of
 from harness.seaweed import Cluster
 
 OURS, FLOOR = "sandkeep", "floor"
-BUCKET = "/buckets/drv-data"
 
 # Where it is mounted, and the process ids of its servers.
 Mount = tuple[Path, list[int]]
@@ -67,8 +67,16 @@ def bindfs(directory: Path, target: Path) -> Client:
     return mirror("bindfs", ["bindfs", "-f"], directory, target)
 
 
-def bare(directory: Path, target: Path, *flags: str) -> Client:
-    """The server of floor.rs, with its jobs on the core that it takes, so that none has to wake."""
+def bare(directory: Path, target: Path, cluster: Cluster | None = None) -> Client:
+    """The server in floor/, with its jobs on the core that it takes, so that none has to wake."""
+    flags: list[object] = []
+    if cluster:
+        flags = [
+            cluster.filer_port + 10_000,
+            cluster.volume_port,
+            BUCKET,
+            *assign(cluster, 1 << 30),
+        ]
     join = f"taskset -pc {min(os.sched_getaffinity(0))} $$ >/dev/null; "
     return mirror(FLOOR, [os.environ["BARE_FUSE"], *flags], directory, target, join)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from drives import floors
+from drives import chunks
 from drives.clients import FLOOR, OURS, Client, Mount
 from drives.inputs import Tree
 from harness import run, sh
@@ -65,26 +65,6 @@ def small_files(timings: Timings, client: Client, tree: Tree) -> None:
         timings.run(client, REMOVE, "rm -r tree", mount)
 
 
-def add_servers_to_floor(timings: Timings, client: Client, tree: Tree, cluster: Cluster) -> None:
-    """The last round on the bare server lacks the calls that a caller has to wait for."""
-    with client.mount() as (path, _):
-        run("tar", "-xf", tree.archive, cwd=path)
-    parents = sorted({it.rpartition("/")[0] for it in tree.entries} - {""})
-    listed = sample(floors.listing(cluster, parents)).ms
-    waits = {
-        READ: listed + sample(floors.read_small(cluster, tree.files)).ms,
-        # `rm` first opens each directory to see whether it is empty.
-        REMOVE: listed
-        + sample(floors.listing(cluster, parents, limit=1)).ms
-        + sample(floors.remove(cluster, tree.entries)).ms,
-        UNTAR: sample(floors.create(cluster, tree, parents)).ms,
-    }
-    floors.remove(cluster, tree.entries)()
-    for job, waited in waits.items():
-        taken = timings.samples[FLOOR, job]
-        taken.append(Sample(taken.pop().ms + waited))
-
-
 def large_file(timings: Timings, client: Client, source: Path, cluster: Cluster | None) -> None:
     with timings.mounted(client) as mount:
         warm_memory()
@@ -94,7 +74,7 @@ def large_file(timings: Timings, client: Client, source: Path, cluster: Cluster 
         timings.run(client, READ_LARGE, "dd if=large of=/dev/null bs=1M", mount)
         run("cmp", source, mount[0] / "large")
         if cluster and client.name == OURS:
-            timings.floor(READ_LARGE, floors.read_large(cluster, "large", source))
+            timings.floor(READ_LARGE, chunks.read_large(cluster, "large", source))
             warm_memory()
-            timings.floor(WRITE_LARGE, floors.write_large(cluster, source))
+            timings.floor(WRITE_LARGE, chunks.write_large(cluster, source))
         (mount[0] / "large").unlink()

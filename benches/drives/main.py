@@ -56,8 +56,6 @@ class Store:
         timings = Timings()
         for client in self.turns(rounds, ours, self.peers[0], self.bare):
             jobs.small_files(timings, client, tree)
-            if self.cluster and client is self.bare:
-                jobs.add_servers_to_floor(timings, self.ours, tree, self.cluster)
         return timings
 
     def small(self, name: str, rounds: int) -> Timings:
@@ -127,7 +125,7 @@ def seaweed_store(disk: Path, scratch: Path, cluster: seaweed.Cluster, started: 
     peer = clients.weed_mount(cluster, disk / "weed")
     targets = {UNTAR: 3.0, READ: 2, REMOVE: 2, WRITE_LARGE: 2, READ_LARGE: 2, READY: 5}
     section = Section("Drives in SeaweedFS")
-    bare = clients.bare(scratch / "in-memory", scratch / "copying", "copy")
+    bare = clients.bare(scratch / "in-memory", scratch / "copying", cluster)
     return Store(section, cluster.store, disk, scratch, ours, (peer, peer), bare, targets, cluster)
 
 

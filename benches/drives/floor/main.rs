@@ -3,8 +3,14 @@
 //! requests as a drive, on the first core, and frees small files on any other. An error ends it.
 //!
 //! ```text
-//! bare-fuse DIRECTORY MOUNT [copy]   serves until it is unmounted; `copy` does without passthrough
+//! bare-fuse DIRECTORY MOUNT [FILER_GRPC_PORT VOLUME_PORT BUCKET FIRST_FILE_ID]
 //! ```
+//!
+//! With a cluster it also waits for its servers, and does without passthrough. The answers still
+//! come from the directory.
+
+mod seaweed;
+mod wire;
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
@@ -24,6 +30,8 @@ use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, RawDir, Stat, Timespec, Times
 use rustix::process::{Resource, getrlimit, setrlimit};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
+use crate::seaweed::{Place, Seaweed};
+
 const TRUST: &Duration = &Duration::from_secs(1);
 const ONLY: Generation = Generation(0);
 const NO_FLAGS: FopenFlags = FopenFlags::empty();
@@ -41,6 +49,7 @@ struct State {
     /// Directories, and the files that are open.
     open: HashMap<INodeNo, (OwnedFd, Option<BackingId>)>,
     listing: Vec<OsString>,
+    seaweed: Option<Seaweed>,
 }
 
 fn attr(ino: INodeNo, stat: &Stat) -> FileAttr {
@@ -74,6 +83,27 @@ impl State {
         &self.open[&node].0
     }
 
+    fn path(&self, node: INodeNo, bucket: &str) -> String {
+        match self.names.get(&node) {
+            Some((parent, name)) => format!("{}/{}", self.path(*parent, bucket), name.display()),
+            None => bucket.into(),
+        }
+    }
+
+    /// Makes a call about a name, if there is a cluster.
+    fn tell(&mut self, parent: INodeNo, name: &OsStr, call: impl FnOnce(&mut Seaweed, &Place)) {
+        let directory = (self.seaweed.as_ref()).map(|it| self.path(parent, &it.bucket));
+        if let Some((seaweed, directory)) = self.seaweed.as_mut().zip(directory) {
+            call(seaweed, &(directory, name.display().to_string()));
+        }
+    }
+
+    fn tell_of(&mut self, node: INodeNo, call: impl FnOnce(&mut Seaweed, &Place)) {
+        if let Some((parent, name)) = self.seaweed.as_ref().and_then(|_| self.names.get(&node)) {
+            self.tell(*parent, &name.clone(), call);
+        }
+    }
+
     fn open_at(&self, parent: INodeNo, name: &OsStr, flags: OFlags) -> OwnedFd {
         fs::openat(self.fd(parent), name, flags, Mode::RUSR | Mode::WUSR).unwrap()
     }
@@ -81,7 +111,13 @@ impl State {
     fn find(&mut self, parent: INodeNo, name: &OsStr) -> Option<FileAttr> {
         let stat = fs::statat(self.fd(parent), name, AtFlags::SYMLINK_NOFOLLOW).ok()?;
         let found = attr(INodeNo(stat.st_ino), &stat);
-        self.names.insert(found.ino, (parent, name.into()));
+        let is_new = (self.names.insert(found.ino, (parent, name.into()))).is_none();
+        if let Some(seaweed) = &mut self.seaweed
+            && is_new
+            && found.kind == FileType::RegularFile
+        {
+            seaweed.fetch(found.ino.0, found.size);
+        }
         if found.kind == FileType::Directory && !self.open.contains_key(&found.ino) {
             let directory = self.open_at(parent, name, OFlags::DIRECTORY);
             self.open.insert(found.ino, (directory, None));
@@ -140,8 +176,11 @@ impl fuser::Filesystem for Bare {
         &self, _: &Request, node: INodeNo, wanted: SetAttr, _: Option<FileHandle>, _: bool,
         reply: ReplyAttr,
     ) {
-        let state = self.state();
+        let mut state = self.state();
         // Only a symlink is changed while it is closed, and they are too few to count.
+        if state.open.contains_key(&node) {
+            state.tell_of(node, Seaweed::change);
+        }
         if let Some((fd, _)) = state.open.get(&node) {
             if wanted.uid.is_some() {
                 fs::fchown(fd, wanted.uid.map(Uid::from_raw), wanted.gid.map(Gid::from_raw)).unwrap();
@@ -164,6 +203,7 @@ impl fuser::Filesystem for Bare {
     ) {
         let mut state = self.state();
         fs::mkdirat(state.fd(parent), name, Mode::RWXU).unwrap();
+        state.tell(parent, name, |it, place| it.make(place, true, Vec::new()));
         state.entry(parent, name, reply);
     }
 
@@ -173,6 +213,7 @@ impl fuser::Filesystem for Bare {
     ) {
         let mut state = self.state();
         fs::symlinkat(target, state.fd(parent), name).unwrap();
+        state.tell(parent, name, |it, place| it.make(place, false, Vec::new()));
         state.entry(parent, name, reply);
     }
 
@@ -180,11 +221,13 @@ impl fuser::Filesystem for Bare {
         let mut state = self.state();
         let (from, first) = &state.names[&node];
         fs::linkat(state.fd(*from), first, state.fd(parent), name, AtFlags::empty()).unwrap();
+        state.tell(parent, name, |it, place| it.make(place, false, Vec::new()));
         state.entry(parent, name, reply);
     }
 
     fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let state = self.state();
+        let mut state = self.state();
+        state.tell(parent, name, Seaweed::remove);
         let last = state.open_at(parent, name, OFlags::PATH | OFlags::NOFOLLOW);
         fs::unlinkat(state.fd(parent), name, AtFlags::empty()).unwrap();
         // The space of a large file has to be free when the call returns.
@@ -194,7 +237,9 @@ impl fuser::Filesystem for Bare {
     }
 
     fn rmdir(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        fs::unlinkat(self.state().fd(parent), name, AtFlags::REMOVEDIR).unwrap();
+        let mut state = self.state();
+        state.tell(parent, name, Seaweed::remove);
+        fs::unlinkat(state.fd(parent), name, AtFlags::REMOVEDIR).unwrap();
         reply.ok();
     }
 
@@ -205,6 +250,7 @@ impl fuser::Filesystem for Bare {
 
     fn open(&self, _: &Request, node: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
         let mut state = self.state();
+        state.tell_of(node, Seaweed::open);
         let (parent, name) = &state.names[&node];
         let file = state.open_at(*parent, name, OFlags::RDONLY);
         // Close-to-open has to know whether the kernel's size is current.
@@ -222,6 +268,7 @@ impl fuser::Filesystem for Bare {
         _: OpenFlags, _: bool, _: Owner, _: &[SecurityContext], reply: ReplyCreate,
     ) {
         let mut state = self.state();
+        state.seaweed.as_mut().map(Seaweed::begin_file);
         let file = state.open_at(parent, name, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL);
         let stat = fs::fstat(&file).unwrap();
         let (new, handle) = (attr(INodeNo(stat.st_ino), &stat), FileHandle(0));
@@ -246,11 +293,16 @@ impl fuser::Filesystem for Bare {
         &self, _: &Request, node: INodeNo, _: FileHandle, offset: u64, data: &[u8],
         _: fuser::WriteFlags, _: OpenFlags, _: Option<LockOwner>, reply: ReplyWrite,
     ) {
-        reply.written(rustix::io::pwrite(self.state().fd(node), data, offset).unwrap() as u32);
+        let mut state = self.state();
+        if let Some(seaweed) = &mut state.seaweed {
+            seaweed.write(node.0, offset + data.len() as u64);
+        }
+        reply.written(rustix::io::pwrite(state.fd(node), data, offset).unwrap() as u32);
     }
 
     /// It has to be answered, for it is what releases `fcntl` locks.
-    fn flush(&self, _: &Request, _: INodeNo, _: FileHandle, _: LockOwner, reply: ReplyEmpty) {
+    fn flush(&self, _: &Request, node: INodeNo, _: FileHandle, _: LockOwner, reply: ReplyEmpty) {
+        self.state().tell_of(node, |it, place| it.close(node.0, place));
         reply.ok();
     }
 
@@ -268,6 +320,7 @@ impl fuser::Filesystem for Bare {
     ) {
         let mut state = self.state();
         if offset == 0 {
+            state.tell(node, "".as_ref(), Seaweed::list);
             let directory = state.open_at(node, ".".as_ref(), OFlags::DIRECTORY);
             let mut buffer = [MaybeUninit::uninit(); 32 << 10];
             let mut entries = RawDir::new(directory, &mut buffer);
@@ -302,15 +355,18 @@ impl fuser::Filesystem for Bare {
 }
 
 fn main() -> std::io::Result<()> {
-    let arguments: Vec<_> = std::env::args_os().skip(1).collect();
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
     let mut files = getrlimit(Resource::Nofile);
     files.current = files.maximum;
     setrlimit(Resource::Nofile, files)?;
-    let mut state = State::default();
+    let mut state = State {
+        seaweed: arguments[2..].as_array().cloned().map(Seaweed::connect),
+        ..State::default()
+    };
     let root = fs::open(&arguments[0], OFlags::DIRECTORY, Mode::empty())?;
     state.open.insert(INodeNo::ROOT, (root, None));
     let bare = Bare {
-        copies: arguments.len() > 2,
+        copies: state.seaweed.is_some(),
         state: state.into(),
         removed: Arc::default(),
     };
