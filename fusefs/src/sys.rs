@@ -1,9 +1,12 @@
 //! The system calls that no library offers safely.
 #![allow(unsafe_code)]
 
+use std::os::fd::AsFd;
+
 use nix::errno::Errno;
 use nix::libc::{self, c_int};
 use rustix::thread::Pid;
+use tokio::io::ReadBuf;
 
 /// The scheduling policy of the calling thread.
 pub fn policy() -> c_int {
@@ -30,4 +33,15 @@ pub fn fix_disk_priority(thread: Pid) -> nix::Result<()> {
     // SAFETY: it touches no memory.
     Errno::result(unsafe { libc::syscall(libc::SYS_ioprio_set, OF_THREAD, thread, fixed) })
         .map(drop)
+}
+
+/// Reads into the unfilled part without clearing it first.
+pub fn read_into(fd: impl AsFd, buffer: &mut ReadBuf) -> std::io::Result<()> {
+    // SAFETY: the call writes only initialized bytes.
+    let room = unsafe { buffer.unfilled_mut() };
+    let length = rustix::io::read(fd, room)?.0.len();
+    // SAFETY: it has initialized that many.
+    unsafe { buffer.assume_init(length) };
+    buffer.advance(length);
+    Ok(())
 }

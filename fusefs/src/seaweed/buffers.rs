@@ -13,25 +13,14 @@ const MOST_SPARE: usize = 6;
 
 static SPARE: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
 
-fn reuse(size: usize) -> Vec<u8> {
+/// An empty buffer with room for `size` bytes.
+pub fn take(size: usize) -> Vec<u8> {
     if size <= LARGE {
         return Vec::with_capacity(size);
     }
     let spare = SPARE.lock().pop();
-    spare.unwrap_or_else(|| Vec::with_capacity(RESERVED))
-}
-
-/// An empty buffer with room for `size` bytes.
-pub fn take(size: usize) -> Vec<u8> {
-    let mut buffer = reuse(size);
+    let mut buffer = spare.unwrap_or_else(|| Vec::with_capacity(RESERVED));
     buffer.clear();
-    buffer
-}
-
-/// A buffer of `size` bytes, all of which the caller must overwrite.
-pub fn take_filled(size: usize) -> Vec<u8> {
-    let mut buffer = reuse(size);
-    buffer.resize(size, 0);
     buffer
 }
 

@@ -160,14 +160,9 @@ impl Cache {
     }
 
     /// Keeps a small chunk that was just uploaded.
-    pub fn keep(&self, chunk: &Chunk, data: Vec<u8>) {
+    pub fn keep(&self, chunk: &Chunk, data: Bytes) {
         if chunk.size <= SMALL_FILE {
-            let _ = self
-                .block_of(chunk, &(0..chunk.size))
-                .0
-                .set(Ok(buffers::share(data)));
-        } else {
-            buffers::give_back(data);
+            let _ = self.block_of(chunk, &(0..chunk.size)).0.set(Ok(data));
         }
     }
 

@@ -6,12 +6,11 @@ use h2::{RecvStream, SendStream};
 use http::{HeaderMap, Request};
 use prost::Message;
 
+use super::connection::Broken;
 use super::frames::{self, Frames};
 
 /// Cancelled, deadline exceeded, failed precondition, unavailable.
 const TRANSIENT_CODES: [&str; 4] = ["1", "4", "9", "14"];
-
-pub type Broken = Box<dyn std::error::Error>;
 
 /// How a call ended on a connection that is still sound.
 pub type Status = Result<(), Failure>;

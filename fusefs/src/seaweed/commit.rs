@@ -156,7 +156,8 @@ impl Client {
         let range = pieces[0].start..pieces[pieces.len() - 1].end;
         let data = self
             .gather(content.plan(range.clone(), &self.transfers.cache)?, false)?
-            .concat();
+            .concat()
+            .into();
         // Durable, as what it replaces may have been.
         let joined = Chunk {
             modified_ts_ns: stamp + 1,

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering;
 use std::sync::mpsc::Receiver;
 use std::time::{Instant, SystemTime};
 
-use super::buffers::CHUNK;
+use super::buffers::{self, CHUNK};
 use super::cache::Cache;
 use super::extents::{Extents, Runs, Slice};
 use super::proto::{Chunk, Entry};
@@ -236,6 +236,7 @@ impl Content {
             return self.await_uploads();
         };
         self.start_uploads(runs, transfers);
+        let data = buffers::share(data);
         let last = transfers.volumes.upload(offset, &data, durable)?;
         transfers.cache.keep(&last, data);
         self.await_uploads().map(|()| self.add_uploaded(last))
@@ -297,7 +298,7 @@ impl Content {
             // The S3 gateway cannot read a file that is all hole.
             entry.chunks.push(Chunk {
                 modified_ts_ns: latest + 1,
-                ..transfers.volumes.upload(size - 1, &[0], false)?
+                ..transfers.volumes.upload(size - 1, &vec![0].into(), false)?
             });
         }
         entry.resize(size);

@@ -4,15 +4,21 @@
 //! and no whole blob as read, unless that matches. A part can only be checked for its position.
 
 use std::fmt::Display;
-use std::io::{self, Read};
 use std::ops::Range;
 use std::time::Duration;
 
+use bytes::Bytes;
+use http::header::{ACCEPT_ENCODING, AUTHORIZATION, CONTENT_TYPE, HOST, RANGE};
+use http::{Request, Response, request};
+use http_body_util::{BodyExt, Full};
+use hyper::body::{Body, Incoming};
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper_util::rt::TokioIo;
 use ring::hmac;
-use ureq::Body;
-use ureq::http::Response;
+use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::address::Address;
+use super::connection::{Broken, Driver, Limit, Link, Pool, Wait};
 use super::proto::Fid;
 use super::retry::{Attempt, Fault};
 use super::security::{self, Security};
@@ -20,33 +26,46 @@ use super::slots::Slot;
 use super::{blob, buffers};
 use crate::store::Errno;
 
-/// How long a transfer may make no progress.
-const STALL_LIMIT: Duration = Duration::from_secs(10);
+const STALL_LIMIT: Limit = Limit::Stall(Duration::from_secs(10));
+/// How much of a server's complaint is kept.
+const MOST_WORDS: usize = 4096;
+
+type Http1 = SendRequest<Full<Bytes>>;
+
+impl Link for Http1 {
+    const IDLE_LIFE: Duration = Duration::from_secs(8);
+
+    async fn handshake(
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    ) -> Result<(Self, Driver), Broken> {
+        let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+        Ok((sender, Box::pin(async { drop(connection.await) })))
+    }
+}
 
 pub struct Http {
-    agent: ureq::Agent,
-    scheme: &'static str,
+    pool: Pool<Http1>,
     proxy: Option<String>,
     read_key: Option<hmac::Key>,
 }
 
+/// Where a request for a blob goes.
+struct Url<'a> {
+    server: &'a str,
+    target: String,
+}
+
+impl Url<'_> {
+    fn says(&self, cause: impl Display) -> String {
+        format!("{}{}: {cause}", self.server, self.target)
+    }
+}
+
 impl Http {
     pub fn new(address: &Address, security: Security) -> Self {
-        let scheme = security.https.as_ref().map_or("http", |_| "https");
-        let config = ureq::Agent::config_builder()
-            .http_status_as_error(false)
-            .proxy(None)
-            .tls_config(security.https.unwrap_or_default())
-            .timeout_connect(Some(STALL_LIMIT))
-            .timeout_per_read(Some(STALL_LIMIT))
-            .timeout_per_write(Some(STALL_LIMIT))
-            .max_idle_connections(64)
-            .max_idle_connections_per_host(24)
-            .max_idle_age(Duration::from_secs(8));
         let filer = format!("{}:{}", address.host, address.http_port);
         Self {
-            agent: config.build().new_agent(),
-            scheme,
+            pool: Pool::new(security.https),
             proxy: address.proxy.then_some(filer),
             read_key: security.read_key,
         }
@@ -57,34 +76,70 @@ impl Http {
     }
 
     /// The proxy takes a second `?` as the start of the query to pass on.
-    fn url(&self, server: &str, fid: &str, query: Option<&str>) -> String {
-        let query = query.unwrap_or_default();
-        match &self.proxy {
-            Some(filer) => format!("{}://{filer}/?proxyChunkId={fid}{query}", self.scheme),
-            None => format!("{}://{server}/{fid}{query}", self.scheme),
-        }
+    fn url<'a>(&'a self, server: &'a str, fid: &str, query: Option<&str>) -> Url<'a> {
+        let (server, prefix) = match &self.proxy {
+            Some(filer) => (&**filer, "/?proxyChunkId="),
+            None => (server, "/"),
+        };
+        let target = [prefix, fid, query.unwrap_or_default()].concat();
+        Url { server, target }
     }
 
-    pub fn put(&self, slot: &Slot, blob: &[u8], durable: bool) -> Attempt<()> {
+    fn send(
+        &self,
+        url: &Url,
+        head: request::Builder,
+        body: Bytes,
+        wait: Wait,
+    ) -> Attempt<Response<Vec<u8>>> {
+        let talk = async |sender: &mut Http1| {
+            let request = head.uri(&url.target).header(HOST, url.server);
+            sender.ready().await?;
+            let response = sender.send_request(request.body(body.into())?).await?;
+            let (head, body) = response.into_parts();
+            Ok(Response::from_parts(head, read(body).await?))
+        };
+        let outcome = self.pool.exchange(url.server, wait, talk);
+        outcome.map_err(|cause| Fault::Transient(url.says(cause)))
+    }
+
+    /// `meanwhile` may be called while the server stores the blob.
+    pub fn put(
+        &self,
+        slot: &Slot,
+        blob: &Bytes,
+        durable: bool,
+        meanwhile: &dyn Fn(),
+    ) -> Attempt<()> {
         // The token is good only for this spelling, and the filer deletes only the other.
         let fid = match slot.step {
             0 => slot.base.to_string(),
             step => format!("{}_{step}", slot.base),
         };
         let url = self.url(&slot.server, &fid, durable.then_some("?fsync=true"));
-        let broken = |cause: &dyn Display| Fault::transient(format!("{url}: {cause}"));
-        let mut request = self.agent.put(&url);
-        request = request.header("content-type", "application/octet-stream");
+        let mut request = Request::put("/").header(CONTENT_TYPE, "application/octet-stream");
         if !slot.token.is_empty() {
-            request = request.header("authorization", format!("Bearer {}", slot.token));
+            request = request.header(AUTHORIZATION, format!("Bearer {}", slot.token));
         }
-        let mut response = request.send(blob).map_err(|error| broken(&error))?;
-        let body = response.body_mut().with_config().limit(4096);
-        let said = body.read_to_string().unwrap_or_default();
-        let complaint = || format!("{url}: {} {}", response.status(), said.trim());
+        let wait = Wait {
+            limit: STALL_LIMIT,
+            is_urgent: !durable,
+            meanwhile: Some(meanwhile),
+        };
+        let response = self.send(&url, request, blob.clone(), wait)?;
+        let said = String::from_utf8_lossy(response.body());
+        let complaint = || {
+            url.says(format_args!(
+                "{} {:.MOST_WORDS$}",
+                response.status(),
+                said.trim()
+            ))
+        };
         match response.status().as_u16() {
             200 | 201 | 204 if confirms(&response, blob) => Ok(()),
-            200 | 201 | 204 => Err(broken(&"the server's checksum is not that of the upload")),
+            200 | 201 | 204 => Err(Fault::Transient(
+                url.says("the server's checksum is not that of the upload"),
+            )),
             400 | 403 | 413 => Err(Fault::logged(Errno::IO, complaint())),
             507 => Err(Fault::logged(Errno::NOSPC, complaint())),
             _ => Err(Fault::Transient(complaint())),
@@ -101,20 +156,25 @@ impl Http {
     ) -> Attempt<Vec<u8>> {
         let fid = fid.to_string();
         let url = self.url(server, &fid, even_deleted.then_some("?readDeleted=true"));
-        let broken = |cause: &dyn Display| Fault::transient(format!("{url}: {cause}"));
-        let refused = |error, cause| Err(Fault::logged(error, format_args!("{url}: {cause}")));
+        let broken = |cause: &dyn Display| Fault::Transient(url.says(cause));
+        let refused = |error, cause| Err(Fault::logged(error, url.says(cause)));
         let span = part.map(|part| format!("{}-{}", part.start, part.end - 1));
         let mut request = match &span {
-            Some(span) => (self.agent.get(&url))
-                .header("accept-encoding", "identity")
-                .header("range", format!("bytes={span}")),
-            None => self.agent.get(&url).header("accept-encoding", "gzip"),
+            Some(span) => Request::get("/")
+                .header(ACCEPT_ENCODING, "identity")
+                .header(RANGE, format!("bytes={span}")),
+            None => Request::get("/").header(ACCEPT_ENCODING, "gzip"),
         };
         if let Some(key) = &self.read_key {
             let token = security::read_token(key, &fid);
-            request = request.header("authorization", format!("Bearer {token}"));
+            request = request.header(AUTHORIZATION, format!("Bearer {token}"));
         }
-        let mut response = request.call().map_err(|error| broken(&error))?;
+        let wait = Wait {
+            limit: STALL_LIMIT,
+            is_urgent: false,
+            meanwhile: None,
+        };
+        let mut response = self.send(&url, request, Bytes::new(), wait)?;
         let is_asked_part = span.is_some_and(|span| {
             header(&response, "content-range").starts_with(&format!("bytes {span}/"))
         });
@@ -126,7 +186,7 @@ impl Http {
             416 => return refused(Errno::IO, "the blob is shorter than its chunk"),
             status => return Err(broken(&format_args!("unexpected answer {status}"))),
         }
-        let data = read(response.body_mut()).map_err(|error| broken(&error))?;
+        let data = std::mem::take(response.body_mut());
         let sound = match part {
             Some(part) => blob::cut(data, 0..part.end - part.start),
             None if !confirms(&response, &data) => None,
@@ -137,26 +197,24 @@ impl Http {
     }
 }
 
-fn header<'a>(response: &'a Response<Body>, name: &str) -> &'a str {
+fn header<'a>(response: &'a Response<Vec<u8>>, name: &str) -> &'a str {
     let value = response.headers().get(name);
     value.and_then(|it| it.to_str().ok()).unwrap_or_default()
 }
 
-fn confirms(response: &Response<Body>, blob: &[u8]) -> bool {
+fn confirms(response: &Response<Vec<u8>>, blob: &[u8]) -> bool {
     let tag = header(response, "etag").trim_matches('"');
     u32::from_str_radix(tag, 16) == Ok(crc32c::crc32c(blob))
 }
 
-fn read(body: &mut Body) -> io::Result<Vec<u8>> {
-    let length = body.content_length().unwrap_or(0);
-    if length > blob::LARGEST {
-        return Err(io::Error::other(format!("{length} bytes are too many")));
+async fn read(mut body: Incoming) -> Result<Vec<u8>, Broken> {
+    let fits = |length| (length <= blob::LARGEST).ok_or("the answer is too long");
+    let announced = body.size_hint().lower();
+    fits(announced)?;
+    let mut data = buffers::take(announced as usize);
+    while let Some(frame) = body.frame().await {
+        data.extend_from_slice(&frame?.into_data().unwrap_or_default());
+        fits(data.len() as u64)?;
     }
-    let mut reader = body.as_reader().take(blob::LARGEST);
-    // Left to size its reads itself, `read_to_end` would make the whole reserve resident.
-    let (mut data, mut rest) = (buffers::take_filled(length as usize), Vec::new());
-    reader.read_exact(&mut data)?;
-    reader.read_to_end(&mut rest)?;
-    data.append(&mut rest);
     Ok(data)
 }

@@ -12,16 +12,16 @@ use ring::hmac;
 
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
 
+use super::connection::Tls;
 use crate::error::{Doing, Error};
 use crate::random;
 use crate::store::time_parts;
 
 #[derive(Default)]
 pub struct Security {
-    pub grpc: Option<Arc<rustls::ClientConfig>>,
-    pub https: Option<TlsConfig>,
+    pub grpc: Tls,
+    pub https: Tls,
     pub read_key: Option<hmac::Key>,
 }
 
@@ -68,48 +68,29 @@ impl Settings<'_> {
         }
     }
 
-    fn grpc(&self) -> io::Result<Arc<rustls::ClientConfig>> {
+    /// The client has a certificate if its section names one.
+    fn tls(
+        &self,
+        ca: &str,
+        client: &str,
+        protocol: &[u8],
+    ) -> io::Result<Arc<rustls::ClientConfig>> {
         let mut roots = rustls::RootCertStore::empty();
-        roots.add_parsable_certificates(self.certificates("grpc.ca")?);
-        let chain = self.certificates("grpc.client.cert")?;
-        let key = PrivateKeyDer::from_pem_slice(&self.read("grpc.client.key")?)
-            .map_err(io::Error::other)?;
-        let mut config = rustls::ClientConfig::builder_with_provider(provider())
+        roots.add_parsable_certificates(self.certificates(ca)?);
+        let builder = rustls::ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
-            .and_then(|builder| {
-                builder
-                    .with_root_certificates(roots)
-                    .with_client_auth_cert(chain, key)
-            })
-            .map_err(io::Error::other)?;
-        config.alpn_protocols = vec![b"h2".into()];
-        Ok(config.into())
-    }
-
-    fn https(&self) -> io::Result<TlsConfig> {
-        let certificates = |key| {
-            let found = self.certificates(key)?;
-            Ok::<Vec<_>, io::Error>(
-                found
-                    .iter()
-                    .map(|der| Certificate::from_der(der).to_owned())
-                    .collect(),
-            )
+            .map_err(io::Error::other)?
+            .with_root_certificates(roots);
+        let [cert, key] = ["cert", "key"].map(|name| format!("{client}.{name}"));
+        let mut config = if self.text(&cert).is_some() {
+            let chain = self.certificates(&cert)?;
+            let key = PrivateKeyDer::from_pem_slice(&self.read(&key)?).map_err(io::Error::other)?;
+            (builder.with_client_auth_cert(chain, key)).map_err(io::Error::other)?
+        } else {
+            builder.with_no_client_auth()
         };
-        let mut identity = None;
-        if self.text("https.client.cert").is_some() {
-            let key =
-                PrivateKey::from_pem(&self.read("https.client.key")?).map_err(io::Error::other)?;
-            identity = Some(ClientCert::new_with_certs(
-                &certificates("https.client.cert")?,
-                key,
-            ));
-        }
-        Ok(TlsConfig::builder()
-            .unversioned_rustls_crypto_provider(provider())
-            .root_certs(RootCerts::new_with_certs(&certificates("https.client.ca")?))
-            .client_cert(identity)
-            .build())
+        config.alpn_protocols = vec![protocol.into()];
+        Ok(config.into())
     }
 }
 
@@ -127,9 +108,11 @@ impl Security {
             Ok::<_, io::Error>(Self {
                 grpc: settings
                     .text("grpc.client.cert")
-                    .map(|_| settings.grpc())
+                    .map(|_| settings.tls("grpc.ca", "grpc.client", b"h2"))
                     .transpose()?,
-                https: https.then(|| settings.https()).transpose()?,
+                https: https
+                    .then(|| settings.tls("https.client.ca", "https.client", b"http/1.1"))
+                    .transpose()?,
                 read_key: settings
                     .text("jwt.signing.read.key")
                     .map(|key| hmac::Key::new(hmac::HMAC_SHA256, key.as_bytes())),

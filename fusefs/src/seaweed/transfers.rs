@@ -41,8 +41,8 @@ impl Transfers {
         let volumes = self.volumes.clone();
         // Syncing large data as it arrives keeps the disk busy meanwhile, and `fsync` short.
         self.uploaders.run(move || {
+            let data = buffers::share(data);
             let _ = done.send(volumes.upload(offset, &data, data.len() == CHUNK));
-            buffers::give_back(data);
         });
         outcome
     }
@@ -51,7 +51,8 @@ impl Transfers {
     pub fn copy(&self, chunk: &Chunk, range: Range<u64>, durable: bool) -> Result<Chunk> {
         let mut parts = Vec::new();
         self.cache.read(chunk, range.clone(), true, &mut parts)?;
-        self.volumes.upload(range.start, &parts.concat(), durable)
+        self.volumes
+            .upload(range.start, &parts.concat().into(), durable)
     }
 
     /// Returns the chunks that are no longer needed. One that spans `size` is replaced by a copy of

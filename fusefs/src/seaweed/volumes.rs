@@ -1,12 +1,13 @@
 //! Storing and fetching blobs, with retries, at whichever server has their volume.
 
+use std::cell::LazyCell;
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::{Arc, LazyLock};
-use std::thread;
+use std::sync::Arc;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use bytes::Bytes;
 use md5::{Digest, Md5};
 use parking_lot::Mutex;
 
@@ -17,9 +18,6 @@ use super::retry::{Attempt, Fault, Patience};
 use super::slots::{Slot, Slots};
 use super::{blob, security};
 use crate::store::{Errno, Result};
-
-/// From this size, the MD5 takes longer than starting a thread to compute it during the upload.
-const HASHED_ASIDE: usize = 128 << 10;
 
 pub struct Volumes {
     filer: Arc<Filer>,
@@ -46,20 +44,16 @@ impl Volumes {
         }
     }
 
-    pub fn upload(&self, offset: u64, data: &[u8], durable: bool) -> Result<Chunk> {
+    pub fn upload(&self, offset: u64, data: &Bytes, durable: bool) -> Result<Chunk> {
         let (cipher_key, encrypted) = self.encrypt.then(|| security::encrypt(data)).unzip();
+        let blob = encrypted.map_or_else(|| data.clone(), Bytes::from);
         // Only a chunk that may be the whole file needs the real digest, as its S3 ETag.
-        let md5 = (offset == 0).then(|| LazyLock::new(|| STANDARD.encode(Md5::digest(data))));
-        let slot = thread::scope(|scope| {
-            if let Some(md5) = md5.as_ref().filter(|_| data.len() >= HASHED_ASIDE) {
-                scope.spawn(|| LazyLock::force(md5));
-            }
-            self.patience.persist(|| {
-                let slot = self.slots.reserve(data.len())?;
-                let blob = encrypted.as_deref().unwrap_or(data);
-                let sent = self.http.put(&slot, blob, durable || !slot.has_spare);
-                sent.inspect_err(|_| self.slots.abandon()).map(|()| slot)
-            })
+        let md5 = (offset == 0).then(|| LazyCell::new(|| STANDARD.encode(Md5::digest(data))));
+        let hash = || _ = md5.as_deref();
+        let slot = self.patience.persist(|| {
+            let slot = self.slots.reserve(data.len())?;
+            let sent = (self.http).put(&slot, &blob, durable || !slot.has_spare, &hash);
+            sent.inspect_err(|_| self.slots.abandon()).map(|()| slot)
         })?;
         let fid = Fid {
             key: slot.base.key + slot.step,
@@ -112,7 +106,8 @@ impl Volumes {
 
     fn sync_volume(&self, spare: &Slot) -> Attempt<()> {
         // Different each time, since the server skips writing an identical blob.
-        match self.http.put(spare, &fastrand::u64(..).to_le_bytes(), true) {
+        let blob = Bytes::from_owner(fastrand::u64(..).to_le_bytes());
+        match self.http.put(spare, &blob, true, &|| {}) {
             // A volume that has been sealed or moved away will never take it.
             Err(Fault::Transient(cause))
                 if cause.contains("read only") || cause.contains("not found") =>
