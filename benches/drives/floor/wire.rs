@@ -37,13 +37,15 @@ struct Socket {
 
 impl Read for Socket {
     fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
-        while self.is_eager {
+        if !self.is_eager {
+            return self.stream.read(buffer);
+        }
+        loop {
             match recv(&self.stream, &mut *buffer, RecvFlags::DONTWAIT) {
                 Err(rustix::io::Errno::AGAIN) => std::thread::yield_now(),
                 outcome => return Ok(outcome?.0),
             }
         }
-        self.stream.read(buffer)
     }
 }
 
