@@ -25,6 +25,7 @@ use zstd::bulk::Compressor;
 const BLOCK: usize = 1 << 20;
 /// A tar header, after a PAX header and its record of the nanoseconds.
 const HEADERS: usize = 1536;
+const PAGE: usize = 4096;
 const SHARE: usize = 64;
 
 /// Some files of one directory, with their sizes.
@@ -40,6 +41,13 @@ impl Batch {
             files: files.into(),
         }
     }
+}
+
+/// It starts on a page, since some CPUs copy slowly between nearly equal offsets.
+fn buffer(len: usize) -> &'static mut [u8] {
+    let room = vec![0; len + PAGE].leak();
+    let start = room.as_ptr().align_offset(PAGE);
+    &mut room[start..][..len]
 }
 
 /// Calls `work` once on each core.
@@ -129,7 +137,7 @@ fn export(tree: &Path, name: &Path) -> Result<()> {
             let bytes = if compresses { &frame } else { plain };
             archive.write_all_at(bytes, end.fetch_add(bytes.len() as u64, Relaxed))
         };
-        let (mut block, mut filled) = (vec![0; 3 * BLOCK], 0);
+        let (block, mut filled) = (buffer(3 * BLOCK), 0);
         while let Some(batch) = deal() {
             let directory = File::open(tree.join(&batch.directory))?;
             for &(ref name, size) in &batch.files {
@@ -165,7 +173,7 @@ fn restore(levels: &[Vec<PathBuf>], batches: &[Batch], archive: &File, root: &Pa
     }
     let (deal, end) = (dealer(batches), AtomicU64::new(0));
     on_all_cores(|| {
-        let (mut block, mut unused) = (vec![0; BLOCK], 0);
+        let (block, mut unused) = (buffer(BLOCK), 0);
         while let Some(batch) = deal() {
             let directory = File::open(root.join(&batch.directory))?;
             for &(ref name, size) in &batch.files {
@@ -175,8 +183,8 @@ fn restore(levels: &[Vec<PathBuf>], batches: &[Batch], archive: &File, root: &Pa
                     let len = BLOCK.min(size - start);
                     let stored = len + if start == 0 { HEADERS } else { 0 };
                     while unused < stored {
-                        archive.read_at(&mut block, end.fetch_add(BLOCK as u64, Relaxed))?;
-                        black_box(blake3::hash(&block));
+                        archive.read_at(block, end.fetch_add(BLOCK as u64, Relaxed))?;
+                        black_box(blake3::hash(block));
                         unused += BLOCK;
                     }
                     unused -= stored;
