@@ -11,6 +11,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use rustix::fs::{MemfdFlags, memfd_create};
 
+use crate::buffer::Buffer;
 use crate::error::Context;
 use crate::format::{self, BLOCK};
 use crate::tree::Entry;
@@ -154,7 +155,7 @@ impl Cache {
             drop(state);
             let keep = |block, bytes: &[u8]| self.keep((archive, block), bytes);
             let fetched =
-                self.archives[archive].read_blocks(claimed.clone(), &mut Vec::new(), keep);
+                self.archives[archive].read_blocks(claimed.clone(), &mut Buffer::default(), keep);
             self.state
                 .lock()
                 .expect("no panic")
@@ -219,7 +220,7 @@ impl Cache {
         let work = || {
             // On Linux this reaches the calling thread alone. The workload comes first.
             let _ = rustix::process::nice(19);
-            let (mut buffer, mut outcome) = (Vec::new(), Ok(()));
+            let (mut buffer, mut outcome) = (Buffer::default(), Ok(()));
             while let Some(&(number, first)) = runs.get(next.fetch_add(1, Ordering::Relaxed)) {
                 let archive = &self.archives[number];
                 let end = archive.layout.blocks().min(first + DOWNLOAD_RUN);

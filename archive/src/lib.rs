@@ -3,6 +3,7 @@
 //! [`Layers`] → [`diff`] → [`Tree`] → [`Plan`] → [`Destination`], and back through [`Restore`].
 //! Every call blocks, and spreads its work over threads of its own.
 
+mod buffer;
 mod cache;
 mod chain;
 mod descriptor;

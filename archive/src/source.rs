@@ -10,6 +10,7 @@ use std::sync::{Arc, Condvar, Mutex};
 use rayon::prelude::*;
 pub(crate) use stream::Stream;
 
+use crate::buffer::Buffer;
 use crate::error::Context;
 use crate::format::reader::TarReader;
 use crate::format::{self, BLOCK, LARGEST_STORED, Layout};
@@ -93,7 +94,7 @@ impl Archive {
     fn read_head(&mut self, front: &[u8], end: u64) -> Result<()> {
         let mut head = Vec::new();
         let blocks = 0..format::block_count(end.min(2 * format::METADATA_LIMIT));
-        self.read_blocks_after(front, blocks, &mut Vec::new(), |number, block| {
+        self.read_blocks_after(front, blocks, &mut Buffer::default(), |number, block| {
             head.extend_from_slice(block);
             let stored = self.layout.stored_range(0..number + 1).end;
             format::check_expansion(end.min(head.len() as u64), stored)
@@ -131,7 +132,7 @@ impl Archive {
     pub(crate) fn read_blocks(
         &self,
         blocks: Range<usize>,
-        block: &mut Vec<u8>,
+        block: &mut Buffer,
         sink: impl FnMut(usize, &[u8]) -> Result<()>,
     ) -> Result<()> {
         self.read_blocks_after(&[], blocks, block, sink)
@@ -142,7 +143,7 @@ impl Archive {
         &self,
         fetched: &[u8],
         blocks: Range<usize>,
-        block: &mut Vec<u8>,
+        block: &mut Buffer,
         mut sink: impl FnMut(usize, &[u8]) -> Result<()>,
     ) -> Result<()> {
         let from = |first, fetched| {
@@ -154,8 +155,8 @@ impl Archive {
         for number in blocks.clone() {
             let stored = self.layout.stored_range(number..number + 1);
             let mut fetch = |input: &mut dyn Read| {
-                block.resize((stored.end - stored.start) as usize, 0);
-                input.read_exact(block).doing("read", &self.location)?;
+                let room = block.room((stored.end - stored.start) as usize);
+                input.read_exact(room).doing("read", &self.location)?;
                 self.layout.decode(number, block)
             };
             match fetch(&mut input) {
@@ -197,7 +198,7 @@ impl Archive {
                 return Ok(());
             }
             let used = buffers.lock().expect("no panic").pop();
-            let mut buffer = used.unwrap_or_else(|| Vec::with_capacity(LARGEST_STORED));
+            let mut buffer = used.unwrap_or_else(|| Buffer::with_capacity(LARGEST_STORED));
             let mut state = state();
             self.read_blocks(blocks, &mut buffer, |number, block| {
                 progress.check()?;

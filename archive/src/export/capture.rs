@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::payload::Blocks;
 use super::{Compression, Payload, Plan};
+use crate::buffer::Buffer;
 use crate::error::Context;
 use crate::{Progress, Result, format};
 
@@ -34,11 +35,8 @@ impl Capture {
         Payload::of(Arc::new(self), compression, progress)
     }
 
-    fn read(&self, range: std::ops::Range<u64>, bytes: &mut Vec<u8>) -> Result<()> {
-        bytes.resize((range.end - range.start) as usize, 0);
-        self.file
-            .read_exact_at(bytes, range.start)
-            .doing("read", NAME)
+    fn read(&self, start: u64, bytes: &mut [u8]) -> Result<()> {
+        self.file.read_exact_at(bytes, start).doing("read", NAME)
     }
 }
 
@@ -55,13 +53,14 @@ impl Blocks for Capture {
         self.size
     }
 
-    fn block(&self, number: usize, block: &mut Vec<u8>) -> Result<()> {
-        self.read(format::block_range(number, self.body_len), block)
+    fn block(&self, number: usize, block: &mut Buffer) -> Result<()> {
+        let range = format::block_range(number, self.body_len);
+        self.read(range.start, block.room((range.end - range.start) as usize))
     }
 
     fn trailer(&self, _: &Progress) -> Result<Vec<u8>> {
-        let mut trailer = Vec::new();
-        self.read(self.body_len..self.size, &mut trailer)?;
+        let mut trailer = vec![0; (self.size - self.body_len) as usize];
+        self.read(self.body_len, &mut trailer)?;
         Ok(trailer)
     }
 }

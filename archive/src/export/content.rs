@@ -10,6 +10,7 @@ use std::sync::Arc;
 use super::Plan;
 use super::members::Members;
 use super::payload::Blocks;
+use crate::buffer::Buffer;
 use crate::error::Context;
 use crate::format::{self, BLOCK, Checksum, index};
 use crate::path::printable;
@@ -26,7 +27,7 @@ pub(super) struct Hashes {
 
 impl Plan {
     pub(super) fn all_hashes(&self, progress: &Progress) -> Result<Vec<Hashes>> {
-        let mut scratch = Vec::new();
+        let mut scratch = Buffer::default();
         self.hashes.complete(|number| {
             progress
                 .check()
@@ -58,10 +59,10 @@ impl Blocks for Plan {
         self.size()
     }
 
-    fn block(&self, number: usize, block: &mut Vec<u8>) -> Result<()> {
+    fn block(&self, number: usize, block: &mut Buffer) -> Result<()> {
         let window = format::block_range(number, self.body_len);
         // What it held before is not cleared: the head, headers, data and padding cover it.
-        block.resize((window.end - window.start) as usize, 0);
+        let block = block.room((window.end - window.start) as usize);
         copy_overlap(&self.head, 0, block, window.start);
         let entries = &self.tree.entries;
         let end_of = |at: usize| format::padded(entries[at].data_end());

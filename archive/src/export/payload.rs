@@ -9,6 +9,7 @@ use utoipa::ToSchema;
 use super::Plan;
 use super::ledger::Ledger;
 use super::piece::{Piece, Pool};
+use crate::buffer::Buffer;
 use crate::format::index::Footer;
 use crate::format::{self, frames};
 use crate::{Progress, Result, workers};
@@ -28,7 +29,7 @@ pub(crate) trait Blocks: Send + Sync {
     fn body_len(&self) -> u64;
     fn size(&self) -> u64;
     /// Replaces the contents of `block`.
-    fn block(&self, number: usize, block: &mut Vec<u8>) -> Result<()>;
+    fn block(&self, number: usize, block: &mut Buffer) -> Result<()>;
     fn trailer(&self, progress: &Progress) -> Result<Vec<u8>>;
 }
 
@@ -124,7 +125,7 @@ impl Payload {
         self.progress.check()?;
         let (is_trailer, mut plain) = (number + 1 == self.pieces(), self.pool.take());
         if is_trailer {
-            *plain = self.blocks.trailer(&self.progress)?;
+            *plain.growing() = self.blocks.trailer(&self.progress)?;
             if let Some(footer) = Footer::find(&plain)? {
                 self.id.get_or_init(|| footer.id());
             }
@@ -135,15 +136,16 @@ impl Payload {
         let Some(ledger) = &self.frames else {
             return Ok((plain, plain_len));
         };
-        let mut frame = self.pool.take();
-        frames::compress(&plain, &mut frame)?;
+        let mut piece = self.pool.take();
+        let frame = piece.growing();
+        frames::compress(&plain, frame)?;
         let metadata_len = match self.blocks.head_len() {
             _ if is_trailer => plain_len as u64,
             head_len if number < format::block_count(head_len) => head_len,
             _ => 0,
         };
         if metadata_len > format::FREE_METADATA {
-            frames::pad(&mut frame, plain_len);
+            frames::pad(frame, plain_len);
         }
         let sizes = [frame.len() as u32, plain_len as u32];
         if is_trailer {
@@ -154,6 +156,6 @@ impl Payload {
             // Equal blocks compress alike, and a block that differs has failed already.
             ledger.record(number, sizes);
         }
-        Ok((frame, plain_len))
+        Ok((piece, plain_len))
     }
 }

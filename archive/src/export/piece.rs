@@ -3,12 +3,14 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex};
 
+use crate::buffer::Buffer;
+
 #[derive(Clone, Default)]
-pub(super) struct Pool(Arc<Mutex<Vec<Vec<u8>>>>);
+pub(super) struct Pool(Arc<Mutex<Vec<Buffer>>>);
 
 /// A part of an archive. Its buffer returns to the pool when it is dropped.
 pub(crate) struct Piece {
-    bytes: Vec<u8>,
+    bytes: Buffer,
     pool: Pool,
 }
 
@@ -23,15 +25,15 @@ impl Pool {
 }
 
 impl Deref for Piece {
-    type Target = Vec<u8>;
+    type Target = Buffer;
 
-    fn deref(&self) -> &Vec<u8> {
+    fn deref(&self) -> &Buffer {
         &self.bytes
     }
 }
 
 impl DerefMut for Piece {
-    fn deref_mut(&mut self) -> &mut Vec<u8> {
+    fn deref_mut(&mut self) -> &mut Buffer {
         &mut self.bytes
     }
 }

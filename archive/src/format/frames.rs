@@ -25,9 +25,8 @@ thread_local! {
     static DECOMPRESSOR: RefCell<Decompressor<'static>> = RefCell::default();
 }
 
-/// Replaces the contents of `frame`.
+/// Into an empty `frame`.
 pub(crate) fn compress(plain: &[u8], frame: &mut Vec<u8>) -> Result<()> {
-    frame.clear();
     frame.reserve(zstd::zstd_safe::compress_bound(plain.len()));
     let written = COMPRESSOR.with_borrow_mut(|compressor| {
         compressor.set_compression_level(LEVEL)?;
@@ -46,14 +45,12 @@ pub(crate) fn pad(frame: &mut Vec<u8>, plain_len: usize) {
     }
 }
 
-/// Replaces the contents of `plain` with the `len` bytes that the frame must hold.
-pub(crate) fn decompress(frame: &[u8], len: usize, plain: &mut Vec<u8>) -> Result<()> {
-    plain.clear();
-    plain.reserve_exact(len);
+/// The frame must hold exactly as much as `plain` takes.
+pub(crate) fn decompress(frame: &[u8], plain: &mut [u8]) -> Result<()> {
     match DECOMPRESSOR
         .with_borrow_mut(|decompressor| decompressor.decompress_to_buffer(frame, plain))
     {
-        Ok(written) if written == len => Ok(()),
+        Ok(written) if written == plain.len() => Ok(()),
         _ => Err(Error::damaged("a compressed frame is unreadable")),
     }
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::index::{Footer, TRAILER_LIMIT};
 use super::{BLOCK, Checksum, block_range, check_expansion, frames};
+use crate::buffer::Buffer;
 use crate::{Error, Result, Tree};
 
 /// Of a block, which compression can enlarge.
@@ -80,13 +81,13 @@ impl Layout {
     }
 
     /// Turns block `number` as it is stored into its plain bytes, and checks them.
-    pub fn decode(&self, number: usize, block: &mut Vec<u8>) -> Result<()> {
+    pub(crate) fn decode(&self, number: usize, block: &mut Buffer) -> Result<()> {
         // Buffers that came and went with each request would leave holes in every thread's heap.
-        thread_local!(static PLAIN: RefCell<Vec<u8>> = Vec::with_capacity(LARGEST_STORED).into());
+        thread_local!(static PLAIN: RefCell<Buffer> = Buffer::with_capacity(LARGEST_STORED).into());
         let Range { start, end } = block_range(number, self.body_len);
         if self.is_compressed {
             PLAIN.with_borrow_mut(|plain| {
-                frames::decompress(block, (end - start) as usize, plain)
+                frames::decompress(block, plain.room((end - start) as usize))
                     .map(|()| std::mem::swap(block, plain))
             })?;
         }
@@ -108,8 +109,8 @@ fn decompress_trailer(
         .filter(|[_, plain]| *plain <= TRAILER_LIMIT)
         .ok_or_else(|| Error::damaged("its last frame is missing, or over the limit of 1 GiB"))?;
     check_expansion(plain, stored)?;
-    let mut trailer = Vec::new();
-    frames::decompress(&read_last(stored)?, plain as usize, &mut trailer)?;
+    let mut trailer = vec![0; plain as usize];
+    frames::decompress(&read_last(stored)?, &mut trailer)?;
     Ok(trailer)
 }
 
