@@ -37,6 +37,7 @@ pub trait Link: Sized {
 
 #[derive(Clone, Copy)]
 pub enum Limit {
+    /// Connecting counts too, so that no request leaves after its lease has run out.
     Total(Duration),
     /// Of the time in which no byte moves.
     Stall(Duration),
@@ -94,9 +95,9 @@ impl<L: Link> Pool<L> {
         wait: Wait,
         talk: impl AsyncFnOnce(&mut L) -> Result<T, Broken>,
     ) -> Result<T, Broken> {
-        let (mut connection, mut link) = self.take(server).map_or_else(|| self.open(server), Ok)?;
         let started = Instant::now();
-        let outcome = connection.drive(talk(&mut link), wait);
+        let (mut connection, mut link) = self.take(server).map_or_else(|| self.open(server), Ok)?;
+        let outcome = connection.drive(talk(&mut link), wait, started);
         connection.last_used = Instant::now();
         connection.quickest = connection.quickest.min(connection.last_used - started);
         let mut idle = self.idle.lock();
@@ -120,7 +121,7 @@ impl<L: Link> Pool<L> {
     }
 
     fn open(&self, server: &str) -> Result<(Connection, L), Broken> {
-        let (socket, started) = (Socket::connect(server)?, Instant::now());
+        let (started, socket) = (Instant::now(), Socket::connect(server)?);
         let mut connection = Connection {
             server: server.into(),
             socket: socket.clone(),
@@ -143,7 +144,7 @@ impl<L: Link> Pool<L> {
             is_urgent: false,
             meanwhile: None,
         };
-        let (link, driver) = connection.drive(handshakes, wait)?;
+        let (link, driver) = connection.drive(handshakes, wait, started)?;
         connection.driver = Some(driver);
         Ok((connection, link))
     }
@@ -154,12 +155,17 @@ impl Connection {
         &mut self,
         talk: impl Future<Output = Result<T, Broken>>,
         mut wait: Wait,
+        started: Instant,
     ) -> Result<T, Broken> {
-        let (waker, started) = (Waker::from(self.stirred.clone()), Instant::now());
+        let waker = Waker::from(self.stirred.clone());
         let (mut talk, context) = (pin!(talk), &mut Context::from_waker(&waker));
         let is_near = wait.is_urgent && self.quickest < VIGIL;
         let vigil = Vigil::new(if is_near { VIGIL } else { Duration::ZERO });
         loop {
+            let patience = match wait.limit {
+                Limit::Total(span) => span.checked_sub(started.elapsed()).ok_or("timed out")?,
+                Limit::Stall(span) => span,
+            };
             if let Poll::Ready(outcome) = talk.as_mut().poll(context) {
                 return outcome;
             }
@@ -168,10 +174,6 @@ impl Connection {
                 self.driver = None;
                 continue;
             }
-            let patience = match wait.limit {
-                Limit::Total(span) => span.checked_sub(started.elapsed()).ok_or("timed out")?,
-                Limit::Stall(span) => span,
-            };
             if self.stirred.0.swap(false, Relaxed) {
                 continue;
             }
@@ -211,19 +213,27 @@ mod tests {
         const IDLE_LIFE: Duration = Duration::MAX;
 
         async fn handshake(
-            stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+            mut stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
         ) -> Result<(Self, Driver), Broken> {
+            stream.read_u8().await?;
             Ok((Box::new(stream), Box::pin(std::future::pending())))
         }
     }
 
     const AMPLE: Limit = Limit::Total(Duration::from_secs(30));
+    const BRIEF: Duration = Duration::from_millis(50);
 
-    /// Serves one connection after another, and tells `answer` the number of each.
-    fn server(answer: impl Fn(TcpStream, u8) + Send + 'static) -> String {
+    /// Greets one connection after another after a `delay`, and tells `answer` the number of each.
+    fn server(delay: Duration, answer: impl Fn(TcpStream, u8) + Send + 'static) -> String {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let name = format!("localhost:{}", listener.local_addr().unwrap().port());
-        std::thread::spawn(move || (0..9).for_each(|at| answer(listener.accept().unwrap().0, at)));
+        std::thread::spawn(move || {
+            for (number, client) in (0..).zip(listener.incoming().flatten()) {
+                std::thread::sleep(delay);
+                (&client).write_all(&[0]).unwrap();
+                answer(client, number);
+            }
+        });
         name
     }
 
@@ -249,7 +259,7 @@ mod tests {
     #[test]
     fn a_connection_is_reused_for_its_server_until_it_breaks() {
         let answer_twice = |offset| {
-            server(move |mut client, number| {
+            server(Duration::ZERO, move |mut client, number| {
                 for _ in 0..2 {
                     client.read_exact(&mut [0]).unwrap();
                     client.write_all(&[offset + number]).unwrap();
@@ -265,7 +275,7 @@ mod tests {
     #[test]
     fn a_request_may_be_larger_than_the_sockets_buffers() {
         const SIZE: usize = 32 << 20;
-        let server = server(|mut client, _| {
+        let server = server(Duration::ZERO, |mut client, _| {
             client.read_exact(&mut vec![0; SIZE]).unwrap();
             client.write_all(&[7]).unwrap();
         });
@@ -273,10 +283,19 @@ mod tests {
     }
 
     #[test]
+    fn no_request_leaves_once_connecting_has_used_up_its_time() {
+        let (tell, told) = std::sync::mpsc::channel();
+        let server = server(2 * BRIEF, move |mut client, _| {
+            tell.send(client.read(&mut [0]).unwrap_or(0)).unwrap();
+        });
+        ask(&Pool::new(None), &server, 1, Limit::Total(BRIEF)).unwrap_err();
+        assert_eq!(told.recv_timeout(Duration::from_secs(30)), Ok(0));
+    }
+
+    #[test]
     fn a_server_that_neither_reads_nor_answers_is_given_up_on() {
-        let server = server(|client, _| std::mem::forget(client));
-        let brief = Duration::from_millis(50);
-        for limit in [Limit::Total(brief), Limit::Stall(brief)] {
+        let server = server(Duration::ZERO, |client, _| std::mem::forget(client));
+        for limit in [Limit::Total(BRIEF), Limit::Stall(BRIEF)] {
             for size in [1, 32 << 20] {
                 let error = ask(&Pool::new(None), &server, size, limit).unwrap_err();
                 assert_eq!(error.to_string(), "timed out");

@@ -7,7 +7,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::mpsc::channel;
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -17,7 +17,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::sys;
 
-/// For finding a name, for connecting, and between keep-alive probes.
+/// For finding a server and connecting to it, and between keep-alive probes.
 pub const REACH_LIMIT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
@@ -38,10 +38,11 @@ fn resolve(authority: &str) -> io::Result<Vec<SocketAddr>> {
 
 impl Socket {
     pub fn connect(authority: &str) -> io::Result<Self> {
-        let addresses = resolve(authority)?;
+        let (started, addresses) = (Instant::now(), resolve(authority)?);
+        let left = REACH_LIMIT.saturating_sub(started.elapsed());
         let mut stream = Err(io::ErrorKind::NotFound.into());
         for address in &addresses {
-            let share = REACH_LIMIT / addresses.len() as u32;
+            let share = left / addresses.len() as u32;
             stream = stream.or_else(|_| TcpStream::connect_timeout(address, share));
         }
         let stream = stream?;
