@@ -24,7 +24,7 @@ pub fn take(size: usize) -> Vec<u8> {
     buffer
 }
 
-pub fn give_back(buffer: Vec<u8>) {
+fn give_back(buffer: Vec<u8>) {
     let mut spare = SPARE.lock();
     if buffer.capacity() == RESERVED && spare.len() < MOST_SPARE {
         spare.push(buffer);
