@@ -1,7 +1,12 @@
 //! Room for a block. The kernel copies a quarter faster to and from memory that starts on a page
 //! than it does with the allocator's, which starts just after one.
 
+mod pool;
+
+use std::io::{self, Read};
 use std::ops::Deref;
+
+pub(crate) use pool::{Piece, Pool};
 
 const PAGE: usize = 4096;
 
@@ -24,6 +29,22 @@ impl Buffer {
         self.start = self.bytes.as_ptr().addr().wrapping_neg() % PAGE;
         self.bytes.resize(self.start + len, 0);
         &mut self.bytes[self.start..]
+    }
+
+    /// Its new contents are the next `len` bytes of `input`, or as many as that has left.
+    pub fn fill_from(&mut self, mut input: impl Read, len: usize) -> io::Result<()> {
+        let mut rest = self.room(len);
+        while !rest.is_empty() {
+            match input.read(rest) {
+                Ok(0) => break,
+                Ok(read) => rest = &mut rest[read..],
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+        let unfilled = rest.len();
+        self.bytes.truncate(self.bytes.len() - unfilled);
+        Ok(())
     }
 
     /// Emptied, for contents of a length that is not known beforehand. They may start anywhere.
@@ -55,6 +76,15 @@ mod tests {
             assert_eq!(*buffer, vec![7; len]);
             buffer.growing().push(1);
             assert_eq!(*buffer, [1]);
+        }
+    }
+
+    #[test]
+    fn filling_goes_on_after_a_short_read_and_keeps_nothing_stale() {
+        let (mut buffer, mut input) = (Buffer::default(), b"ab".chain(&b"cdef"[..]));
+        for expected in [&b"abcd"[..], b"ef", b""] {
+            buffer.fill_from(&mut input, 4).unwrap();
+            assert_eq!(&*buffer, expected);
         }
     }
 }

@@ -9,7 +9,6 @@ mod mapped;
 mod members;
 mod output;
 mod payload;
-mod piece;
 
 use std::sync::Arc;
 

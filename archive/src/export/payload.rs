@@ -8,8 +8,7 @@ use utoipa::ToSchema;
 
 use super::Plan;
 use super::ledger::Ledger;
-use super::piece::{Piece, Pool};
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, Piece, Pool};
 use crate::format::index::Footer;
 use crate::format::{self, frames};
 use crate::{Progress, Result, workers};

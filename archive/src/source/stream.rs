@@ -6,6 +6,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, sync_channel};
 
+use crate::buffer::{Piece, Pool};
 use crate::error::Context;
 use crate::format::index::{self, END_MARKER, Footer, TRAILER_LIMIT};
 use crate::format::reader::{Member, TarReader};
@@ -153,8 +154,8 @@ impl Read for Counted {
 }
 
 pub(crate) struct Blocks {
-    ahead: Receiver<Result<(Vec<u8>, Checksum)>>,
-    current: Vec<u8>,
+    ahead: Receiver<Result<(Piece, Checksum)>>,
+    current: Piece,
     consumed: usize,
     checksums: Vec<Checksum>,
 }
@@ -162,25 +163,27 @@ pub(crate) struct Blocks {
 impl Blocks {
     fn read_ahead(mut input: Box<dyn Read + Send>) -> Self {
         let (sender, ahead) = sync_channel(4);
+        let pool = Pool::default();
+        let current = pool.take();
         std::thread::spawn(move || {
             loop {
-                let mut block = Vec::with_capacity(BLOCK as usize);
-                let read = (&mut input).take(BLOCK).read_to_end(&mut block);
-                let is_last = !read.as_ref().is_ok_and(|&len| len as u64 == BLOCK);
+                let mut block = pool.take();
+                let read = block.fill_from(&mut input, BLOCK as usize);
+                let is_last = read.is_err() || block.len() < BLOCK as usize;
                 let read = read.map_err(|error| {
                     error
                         .downcast()
                         .unwrap_or_else(|error| Error::damaged(error.to_string()))
                 });
                 let checksum = format::checksum(&block);
-                if sender.send(read.map(|_| (block, checksum))).is_err() || is_last {
+                if sender.send(read.map(|()| (block, checksum))).is_err() || is_last {
                     break;
                 }
             }
         });
         Self {
             ahead,
-            current: Vec::new(),
+            current,
             consumed: 0,
             checksums: Vec::new(),
         }

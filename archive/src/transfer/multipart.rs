@@ -93,20 +93,27 @@ pub(super) fn send(
     progress: &Progress,
 ) -> Result<u64> {
     let sent = send_parts(parts, connections, urls, progress)
-        .and_then(|(etags, size)| complete(urls, &etags, progress).map(|()| size));
+        .and_then(|sent| complete(urls, &sent, progress).map(|()| sent.size));
     sent.inspect_err(|_| abort(urls))
 }
 
-/// Returns their ETags, and the sum of their sizes.
+struct Sent {
+    etags: Vec<String>,
+    size: u64,
+    /// The one that finished last. A new one would cost up to three round trips.
+    connection: Connection,
+}
+
 fn send_parts(
     parts: impl Iterator<Item = Result<Body>> + Send,
     connections: usize,
     urls: &impl Urls,
     progress: &Progress,
-) -> Result<(Vec<String>, u64)> {
+) -> Result<Sent> {
     let connections = connections.min(parts.size_hint().1.unwrap_or(usize::MAX));
     let (parts, sent) = (Mutex::new(parts.enumerate()), Mutex::new(BTreeMap::new()));
     let (next, failure) = (|| parts.lock().expect("no panic").next(), OnceLock::new());
+    let last = Mutex::new(None);
     let work = || {
         let connection = Connection::new(&urls.part(0))?;
         while let Some((number, part)) = next() {
@@ -119,6 +126,7 @@ fn send_parts(
             })?;
             (sent.lock().expect("no panic")).insert(number, (etag, part.len()));
         }
+        *last.lock().expect("no panic") = Some(connection);
         Ok(())
     };
     std::thread::scope(|scope| {
@@ -133,14 +141,18 @@ fn send_parts(
     });
     failure.into_inner().map_or(Ok(()), Err)?;
     let (etags, sizes): (_, Vec<u64>) = sent.into_inner().expect("no panic").into_values().unzip();
-    Ok((etags, sizes.iter().sum()))
+    Ok(Sent {
+        etags,
+        size: sizes.iter().sum(),
+        connection: (last.into_inner().expect("no panic")).expect("an archive has a part"),
+    })
 }
 
-fn complete(urls: &impl Urls, etags: &[String], progress: &Progress) -> Result<()> {
+fn complete(urls: &impl Urls, sent: &Sent, progress: &Progress) -> Result<()> {
     let mut body = String::from(
         r#"<CompleteMultipartUpload xmlns="http://s3.amazonaws.com/doc/2006-03-01/">"#,
     );
-    for (number, etag) in (1..).zip(etags) {
+    for (number, etag) in (1..).zip(&sent.etags) {
         let etag = quick_xml::escape::partial_escape(etag.as_str());
         write!(
             body,
@@ -149,8 +161,7 @@ fn complete(urls: &impl Urls, etags: &[String], progress: &Progress) -> Result<(
         .expect("a string takes any write");
     }
     body += "</CompleteMultipartUpload>";
-    let connection = Connection::new(&urls.complete())?;
-    let mut attempts = 0;
+    let (connection, mut attempts) = (&sent.connection, 0);
     let attempt = || {
         attempts += 1;
         let request = connection.client.post(urls.complete().0);

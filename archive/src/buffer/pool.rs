@@ -3,10 +3,10 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex};
 
-use crate::buffer::Buffer;
+use super::Buffer;
 
 #[derive(Clone, Default)]
-pub(super) struct Pool(Arc<Mutex<Vec<Buffer>>>);
+pub(crate) struct Pool(Arc<Mutex<Vec<Buffer>>>);
 
 /// A part of an archive. Its buffer returns to the pool when it is dropped.
 pub(crate) struct Piece {
