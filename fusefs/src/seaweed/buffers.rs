@@ -37,7 +37,7 @@ pub fn free_one() {
 }
 
 /// Gives the buffer back when the last reader is done with it.
-pub fn share(mut buffer: Vec<u8>) -> Bytes {
+pub fn share(buffer: Vec<u8>) -> Bytes {
     struct Shared(Vec<u8>);
 
     impl AsRef<[u8]> for Shared {
@@ -52,7 +52,11 @@ pub fn share(mut buffer: Vec<u8>) -> Bytes {
         }
     }
 
-    // The cache counts lengths, and a reused buffer may have far more resident.
+    Bytes::from_owner(Shared(buffer))
+}
+
+/// The same for the cache, which counts lengths: a reused buffer may have far more resident.
+pub fn share_tightly(mut buffer: Vec<u8>) -> Bytes {
     if buffer.len() < CHUNK / 2 && buffer.capacity() == RESERVED {
         let copy = Bytes::copy_from_slice(&buffer);
         give_back(buffer);
@@ -61,5 +65,5 @@ pub fn share(mut buffer: Vec<u8>) -> Bytes {
     if buffer.capacity() != RESERVED {
         buffer.shrink_to_fit();
     }
-    Bytes::from_owner(Shared(buffer))
+    share(buffer)
 }

@@ -125,7 +125,7 @@ impl Cache {
                 .get_or_init(|| {
                     self.volumes
                         .fetch(chunk, held.clone(), even_deleted)
-                        .map(buffers::share)
+                        .map(buffers::share_tightly)
                 })
                 .clone()?;
             let origin = chunk.start() + held.start;
@@ -153,16 +153,21 @@ impl Cache {
         if !new.is_empty() {
             self.fetchers.offer(move || {
                 for (block, chunk, held) in new {
-                    block.get_or_init(|| volumes.fetch(&chunk, held, false).map(buffers::share));
+                    block.get_or_init(|| {
+                        volumes
+                            .fetch(&chunk, held, false)
+                            .map(buffers::share_tightly)
+                    });
                 }
             });
         }
     }
 
     /// Keeps a small chunk that was just uploaded.
-    pub fn keep(&self, chunk: &Chunk, data: Bytes) {
+    pub fn keep(&self, chunk: &Chunk, data: &[u8]) {
         if chunk.size <= SMALL_FILE {
-            let _ = self.block_of(chunk, &(0..chunk.size)).0.set(Ok(data));
+            let (block, _) = self.block_of(chunk, &(0..chunk.size));
+            let _ = block.set(Ok(Bytes::copy_from_slice(data)));
         }
     }
 
@@ -184,7 +189,7 @@ impl Cache {
                     .get_or_init(|| {
                         self.volumes
                             .fetch(&manifest, 0..0, true)
-                            .map(buffers::share)
+                            .map(buffers::share_tightly)
                     })
                     .clone()?;
                 chunks.extend(Manifest::decode(blob).map_err(|_| Errno::IO)?.chunks);

@@ -163,7 +163,7 @@ impl Client {
             modified_ts_ns: stamp + 1,
             ..self.transfers.volumes.upload(range.start, &data, true)?
         };
-        self.transfers.cache.keep(&joined, data);
+        self.transfers.cache.keep(&joined, &data);
         let mut sent = false;
         let stored = self.update(inode, |entry, _| {
             if entry.version() != content.version {

@@ -238,7 +238,7 @@ impl Content {
         self.start_uploads(runs, transfers);
         let data = buffers::share(data);
         let last = transfers.volumes.upload(offset, &data, durable)?;
-        transfers.cache.keep(&last, data);
+        transfers.cache.keep(&last, &data);
         self.await_uploads().map(|()| self.add_uploaded(last))
     }
 
