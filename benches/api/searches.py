@@ -90,7 +90,7 @@ def workload(name: str, work: Path) -> None:
     searches = over_rest(f"Blaxel, {name}", work, *QUERIES[name])
     if name == "git":
         searches += over_mcp("MCP, git", work, r"fn \w+_sparse_\w+\(", "tokiofsread")
-    compare(work, searches, 3 if name == "big" else 5)
+    compare(work, searches, 9)
 
 
 def ten_times(work: Path) -> None:

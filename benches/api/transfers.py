@@ -74,7 +74,7 @@ def nginx(work: Path, location: str, more: str = "") -> Iterator[Target]:
 
 
 def compare_requests(peer: Target, ours: dict[str, Target], target: float | None) -> None:
-    rounds = [[it.one_of_many_requests() for it in (peer, *ours.values())] for _ in range(3)]
+    rounds = [[it.one_of_many_requests() for it in (peer, *ours.values())] for _ in range(9)]
     theirs, *costs = map(typical, zip(*rounds, strict=True))
     for job, cost in zip(ours, costs, strict=True):
         SECTION.compare(job, cost, "nginx", theirs, target)
@@ -199,7 +199,7 @@ def uploads(work: Path) -> None:
             Contender("floor of Blaxel in parts", partial(bare_parts, big, work / "copy"), clear),
         ]
         peer = Contender("cp", command("cp", big, work / "copy"), clear)
-        costs = race(peer, *floors, *ours, rounds=3)
+        costs = race(peer, *floors, *ours)
         run("cmp", big, work / "copy")
     for name in jobs:
         least = costs[f"floor of {name}"]

@@ -18,8 +18,8 @@ from results import Section
 STORES = ["directory", "seaweed"]
 # The rounds of each input, by store. With these the suite takes about ten minutes.
 ROUNDS = {
-    "directory": {"npm": 3, "large": 5, "rest": 1, "venv": 3, "target": 3, "git": 3, "flat": 1},
-    "seaweed": {"npm": 2, "large": 2, "rest": 1, "venv": 2, "target": 2, "git": 3},
+    "directory": {"npm": 5, "large": 5, "rest": 3, "venv": 5, "target": 5, "git": 5, "flat": 3},
+    "seaweed": {"npm": 3, "large": 3, "rest": 1, "venv": 3, "target": 3, "git": 5},
 }
 
 

@@ -31,7 +31,7 @@ SLOWEST = ("deps-x10", "cold")
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
-    parser.add_argument("--rounds", type=int, help="3 by default, or 1 for the slowest")
+    parser.add_argument("--rounds", type=int, help="5 by default, or 1 for the slowest")
     arguments = parser.parse_args()
     print(HEADER)
     for section in arguments.sections or SECTIONS:
@@ -40,7 +40,7 @@ def main() -> None:
             site = Site(Path(base), stack)
             s3 = stack.enter_context(minio(site.tmpfs("size=100%")))
             far = s3.through(stack.enter_context(slow_link(s3.port)))
-            rounds = arguments.rounds or (1 if section in SLOWEST else 3)
+            rounds = arguments.rounds or (1 if section in SLOWEST else 5)
             setting = Setting(site, image("large", DEPS, DEPS), s3, far, rounds)
             stack.enter_context(setting.leftovers)
             warm_memory(4 << 30)

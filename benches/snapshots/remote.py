@@ -32,6 +32,12 @@ def upload_floor(name: str, tree: Path, sending: str, sink: object = "/dev/null"
     return Contender(name, script(f"$FLOOR export {tree} {sink} | (read; {sending}; cat)"))
 
 
+def after_freeze(root: Path, bare: Contender) -> Contender:
+    """An export by REST first makes the root read-only, upon which the kernel drops its cached names."""
+    freeze = command("mount", "--options-mode", "ignore", "-o", "remount,ro", root)
+    return Contender(bare.name, lambda: (freeze(), bare.job()))
+
+
 def uploads(setting: Setting, store: S3, where: str) -> None:
     is_near, rest = store is setting.s3, "REST, multipart, upper layer hidden"
     with setting.apart() as site:
@@ -42,11 +48,12 @@ def uploads(setting: Setting, store: S3, where: str) -> None:
         save = partial(command, SANDKEEP, "export", source.root)
         whole = f"curl -sfT {theirs} '{store.put_url('theirs.tar')}'"
         parts, presigned = in_parts(store, theirs), list[object]()
+        through_overlay = upload_floor(f"floor of {rest}", box.overlay.root / "node_modules", parts)
         with box.serve() as daemon:
             contenders = [
                 Contender("curl", script(whole)),
                 upload_floor("floor of `s3://`", source.upper, parts),
-                upload_floor(f"floor of {rest}", box.overlay.root / "node_modules", parts),
+                after_freeze(box.overlay.root, through_overlay),
                 Contender("`s3://`", save(f"s3://{BUCKET}/ours.tar", env=store.env)),
                 Contender(
                     rest,
