@@ -87,6 +87,9 @@ QUERIES = {
 
 def workload(name: str, work: Path) -> None:
     sh(SCRIPTS[name], work)
+    if name == "big":
+        # One random gibibyte in fifty lacks the text.
+        sh("echo abcd >>0", work)
     searches = over_rest(f"Blaxel, {name}", work, *QUERIES[name])
     if name == "git":
         searches += over_mcp("MCP, git", work, r"fn \w+_sparse_\w+\(", "tokiofsread")
