@@ -16,7 +16,7 @@ from harness.daemon import serve
 from results import Section
 
 STORES = ["directory", "seaweed"]
-# The rounds of each input, by store. With these the suite takes about ten minutes.
+# The rounds of each input, by store. With these the suite takes about twenty minutes.
 ROUNDS = {
     "directory": {"npm": 5, "large": 5, "rest": 3, "venv": 5, "target": 5, "git": 5, "flat": 3},
     "seaweed": {"npm": 3, "large": 3, "rest": 1, "venv": 3, "target": 3, "git": 5},
