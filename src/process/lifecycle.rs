@@ -76,31 +76,33 @@ impl Supervisor {
     }
 
     async fn hand_over(&self, order: &[u8], descriptors: Vec<OwnedFd>) -> Result<(Link, State)> {
-        let mut link = loop {
+        let (link, answer) = loop {
             let mut idle = self.table().idle.pop();
             if let Some(outdated) = idle.take_if(|link| !link.is_current()) {
                 outdated.dismiss();
                 continue;
             }
             let is_new = idle.is_none();
-            let link = idle.map_or_else(|| Link::spawn(&self.dir, &self.environment), Ok)?;
-            match link.send(order, &descriptors).await {
-                Ok(()) => break link,
-                Err(error) => {
-                    // An idle keeper may have been killed, and another will do.
-                    link.dismiss();
-                    if is_new {
-                        return Err(error.into());
-                    }
-                }
+            let mut link = idle.map_or_else(|| Link::spawn(&self.dir, &self.environment), Ok)?;
+            let answer = async {
+                link.send(order, &descriptors).await?;
+                link.answer().await
+            };
+            match timeout(START_PATIENCE, answer).await {
+                // An idle keeper may have been killed, and another will do.
+                Ok(Err(_)) if !is_new => link.dismiss(),
+                answer => break (link, answer),
             }
         };
-        drop(descriptors);
-        let cause = match timeout(START_PATIENCE, link.receive()).await {
-            Ok(Some(Report::Changed(state))) => return Ok((link, state)),
-            Ok(Some(Report::Refused(refusal))) => {
+        let cause = match answer {
+            Ok(Ok(Some(Report::Changed(state)))) => return Ok((link, state)),
+            Ok(Ok(Some(Report::Refused(refusal)))) => {
                 self.retire(link);
                 return Err(refusal.into());
+            }
+            Ok(Err(error)) if error.kind() != io::ErrorKind::ConnectionReset => {
+                link.dismiss();
+                return Err(error.into());
             }
             Ok(_) => "its keeper process died",
             Err(_) => "the start timed out; is its folder on a mount that does not answer?",

@@ -100,9 +100,15 @@ impl Link {
 
     /// `None` once the keeper is gone.
     pub async fn receive(&mut self) -> Option<Report> {
+        self.answer().await.ok()?
+    }
+
+    /// The same, but fails if the keeper died before it had read all of the last order, and so
+    /// cannot have acted on it. Only then does the kernel reset the connection.
+    pub async fn answer(&mut self) -> io::Result<Option<Report>> {
         let mut line = Vec::new();
-        self.reports.read_until(b'\n', &mut line).await.ok()?;
-        serde_json::from_slice(&line).ok()
+        self.reports.read_until(b'\n', &mut line).await?;
+        Ok(serde_json::from_slice(&line).ok())
     }
 
     /// Hangs up, which ends an idle keeper, and reaps it if it is this process's child.

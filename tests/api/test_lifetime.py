@@ -81,6 +81,21 @@ def test_the_loss_of_a_keeper_is_survived(daemon):
     eventually(lambda: idle_keeper not in children(daemon.process.pid))
 
 
+def test_a_command_that_a_dying_keeper_never_read_goes_to_another(daemon):
+    keeper = int(daemon.sh("echo $PPID"))
+    os.kill(keeper, signal.SIGSTOP)
+    with background("sh", "-c", f"sleep 0.5; kill -9 {keeper}"):
+        assert int(daemon.sh("echo $PPID")) != keeper
+
+
+def test_a_command_that_kills_its_keeper_is_not_run_again(daemon, scratch):
+    for number in range(20):
+        daemon.sh("true")
+        command = f"echo {number} >>{scratch}/runs; kill -9 $PPID"
+        daemon.http.post("/process", json={"command": command, "waitForCompletion": True})
+    assert (scratch / "runs").read_text().split() == [str(it) for it in range(20)]
+
+
 def test_as_pid_1_it_reaps_orphans_and_survives_a_crash():
     namespace = ("unshare", "--pid", "--fork", "--kill-child", "--mount-proc")
     with serve("--port", free_port(), prefix=namespace) as daemon:
