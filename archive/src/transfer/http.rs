@@ -127,7 +127,7 @@ impl Drop for Connection {
     }
 }
 
-/// Shared by all downloads, so that a long chain of archives takes no more connections than one.
+/// Shared by all transfers, so that a long chain of archives takes no more connections than one.
 static IDLE: Mutex<Vec<Connection>> = Mutex::new(Vec::new());
 
 impl Connection {

@@ -93,23 +93,17 @@ pub(super) fn send(
     progress: &Progress,
 ) -> Result<u64> {
     let sent = send_parts(parts, connections, urls, progress)
-        .and_then(|sent| complete(urls, &sent, progress).map(|()| sent.size));
+        .and_then(|(etags, size)| complete(urls, &etags, progress).map(|()| size));
     sent.inspect_err(|_| abort(urls))
 }
 
-struct Sent {
-    etags: Vec<String>,
-    size: u64,
-    /// The one that finished last. A new one would cost up to three round trips.
-    connection: Connection,
-}
-
+/// Returns their ETags, and the sum of their sizes.
 fn send_parts(
     parts: impl Iterator<Item = Result<Body>> + Send,
     connections: usize,
     urls: &impl Urls,
     progress: &Progress,
-) -> Result<Sent> {
+) -> Result<(Vec<String>, u64)> {
     let connections = connections.min(parts.size_hint().1.unwrap_or(usize::MAX));
     let (parts, sent) = (Mutex::new(parts.enumerate()), Mutex::new(BTreeMap::new()));
     let (next, failure) = (|| parts.lock().expect("no panic").next(), OnceLock::new());
@@ -140,19 +134,19 @@ fn send_parts(
         }
     });
     failure.into_inner().map_or(Ok(()), Err)?;
+    // For the completion: a new one would cost up to three round trips.
+    if let Some(connection) = last.into_inner().expect("no panic") {
+        connection.set_aside();
+    }
     let (etags, sizes): (_, Vec<u64>) = sent.into_inner().expect("no panic").into_values().unzip();
-    Ok(Sent {
-        etags,
-        size: sizes.iter().sum(),
-        connection: (last.into_inner().expect("no panic")).expect("an archive has a part"),
-    })
+    Ok((etags, sizes.iter().sum()))
 }
 
-fn complete(urls: &impl Urls, sent: &Sent, progress: &Progress) -> Result<()> {
+fn complete(urls: &impl Urls, etags: &[String], progress: &Progress) -> Result<()> {
     let mut body = String::from(
         r#"<CompleteMultipartUpload xmlns="http://s3.amazonaws.com/doc/2006-03-01/">"#,
     );
-    for (number, etag) in (1..).zip(&sent.etags) {
+    for (number, etag) in (1..).zip(etags) {
         let etag = quick_xml::escape::partial_escape(etag.as_str());
         write!(
             body,
@@ -161,7 +155,8 @@ fn complete(urls: &impl Urls, sent: &Sent, progress: &Progress) -> Result<()> {
         .expect("a string takes any write");
     }
     body += "</CompleteMultipartUpload>";
-    let (connection, mut attempts) = (&sent.connection, 0);
+    let connection = Connection::idle_or_new(&urls.complete())?;
+    let mut attempts = 0;
     let attempt = || {
         attempts += 1;
         let request = connection.client.post(urls.complete().0);
