@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use reqwest::{Client, Url};
 
-/// Built on first use, as it reads the system's certificates. It follows no redirect, which could
-/// lead a key, or a request that was checked, somewhere else.
+/// It follows no redirect, which could lead a key, or a request that was checked, somewhere else.
 pub fn client() -> &'static Client {
     static CLIENT: LazyLock<Client> = LazyLock::new(|| {
         let builder = Client::builder().use_preconfigured_tls(archive::transfer::tls_config());

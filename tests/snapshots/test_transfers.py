@@ -74,6 +74,19 @@ def test_tls_is_verified(site, source, assert_restores):
         assert_restores(s3.get_url("a"), env=env)
 
 
+def test_a_download_follows_a_redirect_to_tls(site, faulty, source, assert_restores):
+    def redirect(exchange):
+        exchange.answer, exchange.extra = (302, b""), {"Location": s3.get_url("a")}
+
+    home, faulty.rule = site.directory("minio"), redirect
+    link = f"http://127.0.0.1:{faulty.port}/latest"
+    with minio(home, tls=True) as s3:
+        env = s3.env | {"SSL_CERT_FILE": str(home / "certs/public.crt")}
+        sandkeep("export", source.root, s3.put_url("a"), env=env)
+        assert "certificate" in sandkeep("inspect", link, check=False).stderr
+        assert_restores(link, env=env)
+
+
 def test_signed_headers_are_sent(s3, source):
     key = s3.new_key()
     url = s3.put_url(key, Metadata={"owner": "me"})

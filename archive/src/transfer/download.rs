@@ -160,7 +160,7 @@ impl Remote {
         url: Box<dyn Fn() -> Presigned + Send + Sync>,
         progress: &Arc<Progress>,
     ) -> Result<Opened> {
-        let connection = Connection::idle_or_new(&url())?;
+        let connection = Connection::idle_or_new()?;
         let (response, (start, size)) = retry("downloading", &url(), progress, || {
             let request = connection
                 .client
@@ -240,12 +240,12 @@ impl Download {
         let mut connection = self
             .connection
             .take()
-            .map_or_else(|| Connection::idle_or_new(&url), Ok)?;
+            .map_or_else(Connection::idle_or_new, Ok)?;
         let received = retry("downloading", &url, &remote.progress, || {
             let received = self.attempt(&connection);
             if received.is_err() {
                 self.response = None;
-                connection = Connection::new(&url)?;
+                connection = Connection::new()?;
             }
             received
         });

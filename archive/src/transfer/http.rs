@@ -4,12 +4,10 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use reqwest::{Client, Response};
-use rustls::RootCertStore;
 use tokio::runtime::Runtime;
 
-use super::Presigned;
 use super::retry::{Attempt, Failure, Reply};
-use super::tls::{tls_config, trusting};
+use super::tls::tls_config;
 use crate::error::Context;
 use crate::{Progress, Result};
 
@@ -21,21 +19,14 @@ pub(super) const STALL: Duration = Duration::from_secs(30);
 /// One connection, driven by the thread that holds it, so that no byte crosses threads.
 pub(super) struct Connection {
     pub client: Client,
-    is_secure: bool,
     /// Only `drop` takes it.
     runtime: Option<Runtime>,
 }
 
 impl Connection {
-    pub fn new(url: &Presigned) -> Result<Self> {
-        // Reading the system's authorities takes longer than a small transfer.
-        let tls = if url.is_secure() {
-            tls_config()
-        } else {
-            trusting(RootCertStore::empty())
-        };
+    pub fn new() -> Result<Self> {
         let client = Client::builder()
-            .use_preconfigured_tls(tls)
+            .use_preconfigured_tls(tls_config())
             .referer(false)
             .connect_timeout(STALL / 3)
             // S3 closes idle connections after a few seconds.
@@ -43,16 +34,15 @@ impl Connection {
         let client = client
             .build()
             .map_err(std::io::Error::other)
-            .doing("connect to", url)?;
+            .doing("set up", "a connection")?;
         let runtime = tokio::runtime::Builder::new_current_thread()
             // A thread that has resolved a name lingers, and would take the program's signals.
             .on_thread_start(|| _ = nix::sys::signal::SigSet::all().thread_block())
             .enable_all()
             .build()
-            .doing("connect to", url)?;
+            .doing("set up", "a connection")?;
         Ok(Self {
             client,
-            is_secure: url.is_secure(),
             runtime: Some(runtime),
         })
     }
@@ -131,10 +121,9 @@ impl Drop for Connection {
 static IDLE: Mutex<Vec<Connection>> = Mutex::new(Vec::new());
 
 impl Connection {
-    pub fn idle_or_new(url: &Presigned) -> Result<Self> {
+    pub fn idle_or_new() -> Result<Self> {
         let idle = IDLE.lock().expect("no panic").pop();
-        idle.filter(|idle| idle.is_secure == url.is_secure())
-            .map_or_else(|| Self::new(url), Ok)
+        idle.map_or_else(Self::new, Ok)
     }
 
     pub fn set_aside(self) {

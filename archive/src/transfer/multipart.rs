@@ -109,7 +109,7 @@ fn send_parts(
     let (next, failure) = (|| parts.lock().expect("no panic").next(), OnceLock::new());
     let last = Mutex::new(None);
     let work = || {
-        let connection = Connection::new(&urls.part(0))?;
+        let connection = Connection::new()?;
         while let Some((number, part)) = next() {
             let (part, url) = (part?, || urls.part(number));
             let etag = upload::put(&connection, url, &HeaderMap::new(), &part, progress)?;
@@ -155,7 +155,7 @@ fn complete(urls: &impl Urls, etags: &[String], progress: &Progress) -> Result<(
         .expect("a string takes any write");
     }
     body += "</CompleteMultipartUpload>";
-    let connection = Connection::idle_or_new(&urls.complete())?;
+    let connection = Connection::idle_or_new()?;
     let mut attempts = 0;
     let attempt = || {
         attempts += 1;
@@ -186,7 +186,7 @@ fn abort(urls: &impl Urls) {
     let Some(url) = urls.abort() else { return };
     // The export's own progress may be cancelled by now.
     let progress = Progress::default();
-    let aborted = Connection::new(&url).and_then(|connection| {
+    let aborted = Connection::new().and_then(|connection| {
         retry("aborting the upload to", &url, &progress, || {
             let response = connection.wait(&progress, async || {
                 connection.client.delete(url.0.clone()).send().await

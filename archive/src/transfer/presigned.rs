@@ -37,10 +37,6 @@ impl Presigned {
             .is_some()
     }
 
-    pub(super) fn is_secure(&self) -> bool {
-        self.0.scheme() == "https"
-    }
-
     fn expiry(&self) -> Option<Timestamp> {
         let Some(lifetime) = self.parameter("X-Amz-Expires") else {
             return Timestamp::from_second(self.parameter("Expires")?.parse().ok()?).ok();

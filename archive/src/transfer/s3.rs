@@ -148,7 +148,7 @@ impl Object {
         progress: &Progress,
     ) -> Result<u64> {
         let url = || self.sign(Method::Put, &[]);
-        let connection = Connection::new(&url())?;
+        let connection = Connection::new()?;
         let first: Vec<Body> = parts.by_ref().take(2).collect::<Result<_>>()?;
         if let [whole] = &first[..] {
             upload::put(&connection, url, &HeaderMap::new(), whole, progress)?;

@@ -1,22 +1,22 @@
 //! Whom a connection trusts.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
-use rustls::{ClientConfig, RootCertStore};
+use rustls::client::WebPkiServerVerifier;
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 
 /// Trusts the system's authorities (`SSL_CERT_FILE`), and Mozilla's for images that have none.
 pub fn tls_config() -> ClientConfig {
     static CONFIG: LazyLock<ClientConfig> = LazyLock::new(|| {
-        let mut roots = RootCertStore {
-            roots: webpki_roots::TLS_SERVER_ROOTS.to_vec(),
-        };
-        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        if let Some(bundle) = std::env::var_os("AWS_CA_BUNDLE") {
-            roots.add_parsable_certificates(
-                rustls_native_certs::load_certs_from_paths(Some(bundle.as_ref()), None).certs,
-            );
-        }
-        trusting(roots)
+        ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .expect("ring has the default versions")
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(Deferred(LazyLock::new(verifier))))
+            .with_no_client_auth()
     });
     CONFIG.clone()
 }
@@ -25,11 +25,60 @@ pub fn tls_config() -> ClientConfig {
     deprecated,
     reason = "the other provider takes minutes to build, for key exchanges that stores seldom offer"
 )]
-pub(super) fn trusting(roots: RootCertStore) -> ClientConfig {
-    let builder =
-        ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
-    let builder = builder
-        .with_safe_default_protocol_versions()
-        .expect("ring has the default versions");
-    builder.with_root_certificates(roots).with_no_client_auth()
+fn provider() -> Arc<CryptoProvider> {
+    rustls::crypto::ring::default_provider().into()
+}
+
+fn verifier() -> Arc<WebPkiServerVerifier> {
+    let mut roots = RootCertStore {
+        roots: webpki_roots::TLS_SERVER_ROOTS.to_vec(),
+    };
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    if let Some(bundle) = std::env::var_os("AWS_CA_BUNDLE") {
+        roots.add_parsable_certificates(
+            rustls_native_certs::load_certs_from_paths(Some(bundle.as_ref()), None).certs,
+        );
+    }
+    let builder = WebPkiServerVerifier::builder_with_provider(roots.into(), provider());
+    builder.build().expect("Mozilla's list is not empty")
+}
+
+/// The library's verifier, made at the first handshake. Reading the authorities takes longer than a
+/// small transfer, and a URL does not tell whether a redirect or a proxy will need them.
+#[derive(Debug)]
+struct Deferred(LazyLock<Arc<WebPkiServerVerifier>>);
+
+impl ServerCertVerifier for Deferred {
+    fn verify_server_cert(
+        &self,
+        own: &CertificateDer,
+        intermediates: &[CertificateDer],
+        name: &ServerName,
+        ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        (self.0).verify_server_cert(own, intermediates, name, ocsp, now)
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        signer: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        self.0.verify_tls12_signature(message, signer, signature)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        signer: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        self.0.verify_tls13_signature(message, signer, signature)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.0.supported_verify_schemes()
+    }
 }

@@ -63,7 +63,7 @@ pub(super) fn whole(
     let archive = Measured::new(payload)?;
     check(url, headers, Some(archive.size()))?;
     put(
-        &Connection::new(url)?,
+        &Connection::new()?,
         || url.clone(),
         &header_map(headers)?,
         &archive.whole(),
