@@ -49,6 +49,12 @@ fn block_at(chunk: &Chunk, position: u64, size: u64) -> Range<u64> {
     start..chunk.size.min(start + size)
 }
 
+/// Whoever first needs a block fetches it, and others wait.
+fn fill(block: &Block, fetch: impl FnOnce() -> Result<Vec<u8>>) -> Result<Bytes> {
+    let shared = || fetch().map(buffers::share_tightly);
+    block.get_or_init(shared).clone()
+}
+
 impl Cache {
     pub fn new(volumes: Arc<Volumes>) -> Self {
         Self {
@@ -58,7 +64,7 @@ impl Cache {
         }
     }
 
-    /// Also says whether the block is new. Whoever first needs it fetches it, and others wait.
+    /// Also says whether the block is new.
     fn block(&self, key: &Key, weight: u64) -> (Block, bool) {
         let mut blocks = self.blocks.lock();
         if let Some(block) = blocks.by_key.get_mut(key) {
@@ -121,13 +127,9 @@ impl Cache {
         let large = range.start == 0 || range.end - range.start > 2 * BLOCK;
         for held in self.blocks_of(chunk, &range, large) {
             let (block, _) = self.block_of(chunk, &held);
-            let data = block
-                .get_or_init(|| {
-                    self.volumes
-                        .fetch(chunk, held.clone(), even_deleted)
-                        .map(buffers::share_tightly)
-                })
-                .clone()?;
+            let data = fill(&block, || {
+                self.volumes.fetch(chunk, held.clone(), even_deleted)
+            })?;
             let origin = chunk.start() + held.start;
             parts.push(data.slice(
                 range.start.saturating_sub(origin) as usize
@@ -153,11 +155,8 @@ impl Cache {
         if !new.is_empty() {
             self.fetchers.offer(move || {
                 for (block, chunk, held) in new {
-                    block.get_or_init(|| {
-                        volumes
-                            .fetch(&chunk, held, false)
-                            .map(buffers::share_tightly)
-                    });
+                    // Whoever reads a block that has failed fetches it again.
+                    fill(&block, || volumes.fetch(&chunk, held, false)).ok();
                 }
             });
         }
@@ -185,13 +184,7 @@ impl Cache {
                 // Its length is not known beforehand; 10,000 chunks take about this much.
                 let (block, _) =
                     self.block(&(manifest.id(), 1..1 + MANIFEST_BYTES), MANIFEST_BYTES);
-                let blob = block
-                    .get_or_init(|| {
-                        self.volumes
-                            .fetch(&manifest, 0..0, true)
-                            .map(buffers::share_tightly)
-                    })
-                    .clone()?;
+                let blob = fill(&block, || self.volumes.fetch(&manifest, 0..0, true))?;
                 chunks.extend(Manifest::decode(blob).map_err(|_| Errno::IO)?.chunks);
             }
         }
