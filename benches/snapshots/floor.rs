@@ -1,6 +1,6 @@
 //! The system calls that no export or restore can avoid, and the checksum of each block, on
-//! all cores and with no format around them. Prints the milliseconds that they took, and for an
-//! export first a line when its scan is over.
+//! all cores and with no format around them. Prints a line when its scan is over, and then the
+//! milliseconds taken. Those of a restore leave out the scan, since an archive has an index.
 //!
 //! ```text
 //! floor scan TREE                lists TREE, and asks for the status of each name
@@ -43,9 +43,10 @@ impl Batch {
     }
 }
 
-/// It starts on a page, since some CPUs copy slowly between nearly equal offsets.
+/// It starts on a page, since some CPUs copy slowly between nearly equal offsets. It is filled,
+/// or all of its pages would be the kernel's one page of zeros.
 fn buffer(len: usize) -> &'static mut [u8] {
-    let room = vec![0; len + PAGE].leak();
+    let room = vec![1; len + PAGE].leak();
     let start = room.as_ptr().align_offset(PAGE);
     &mut room[start..][..len]
 }
@@ -206,6 +207,7 @@ fn main() -> Result<()> {
         [tree, file, root] => {
             let (levels, batches) = list(tree)?;
             let batches = measure(tree, &batches)?;
+            println!("scanned");
             start = Instant::now();
             restore(&levels, &batches, &File::open(file)?, root)?;
         }

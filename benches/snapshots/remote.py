@@ -1,5 +1,6 @@
 """Archives in MinIO, beside curl, and the checkpoints and lazy restores that use them."""
 
+import os
 import statistics
 import subprocess
 from functools import partial
@@ -109,11 +110,12 @@ def downloads(setting: Setting, store: S3, where: str) -> None:
         step = size // PIECES + 1
         ranges = [f"-sf -r {at}-{at + step - 1} -o /dev/null {url}" for at in range(0, size, step)]
         curl = f"{PARALLEL_CURL} {' --next '.join(ranges)}"
-        with background(*curl.split(), stderr=subprocess.DEVNULL) as download:
-            making = floor("restore", DEPS, "/dev/null", setting.target.root)
-            rest = sample(download.wait)
-            assert download.returncode == 0
-        return Sample(making.ms + rest.ms)
+        making = (os.environ["FLOOR"], "restore", DEPS, "/dev/null", setting.target.root)
+        with background(*making, stdout=subprocess.PIPE) as maker:
+            assert maker.stdout and maker.stdout.readline()
+            cost = sample(lambda: (command(*curl.split())(), maker.wait()))
+            assert maker.returncode == 0
+        return cost
 
     first_read = "grep -m1 version /node_modules/typescript/package.json"
     costs = race(
