@@ -190,6 +190,17 @@ impl Files {
         self.locate(&self.expand_home(path))
     }
 
+    /// The same, for a path that is to be deleted. A client whose variable was unset sends one
+    /// that names nothing.
+    pub fn resolve_doomed(&self, path: PathBuf) -> Result<PathBuf> {
+        if path.is_relative() && path.file_name().is_none() {
+            let refusal =
+                "refusing to delete the working directory, or one above it, without its name";
+            return Err(Error::Unfit(refusal.into()));
+        }
+        Ok(self.resolve(path))
+    }
+
     pub fn expand_home(&self, path: PathBuf) -> PathBuf {
         match path.strip_prefix("~") {
             Ok(rest) => self.home.join(rest),

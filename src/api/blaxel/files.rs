@@ -240,16 +240,11 @@ async fn delete_file(
     FilePath(path): FilePath,
     Query(query): Query<DeleteQuery>,
 ) -> ApiResult<Json<SuccessResponse>> {
-    // A client whose variable was unset sends this.
-    if path.is_empty() || path == Path::new(".") {
-        let refusal = "refusing to delete the working directory without its name";
-        return Err(Error::Unfit(refusal.into()).into());
-    }
-    let path = Located::new(&daemon.files, path);
-    let shown = path.text();
-    let removal = daemon.files.change(Reach::Anywhere, move |it| {
-        it.remove(&path.real, query.recursive)
-    });
+    let shown = Located::new(&daemon.files, path.clone()).text();
+    let path = daemon.files.resolve_doomed(path)?;
+    let removal = daemon
+        .files
+        .change(Reach::Anywhere, move |it| it.remove(&path, query.recursive));
     removal.await.map_err(when_missing(StatusCode::NOT_FOUND))?;
     Ok(success("Deleted successfully", shown))
 }

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{Entry, NoArguments, Reply, tool};
-use crate::api::error::{ApiError, ApiResult};
+use crate::api::error::ApiResult;
 use crate::api::listing::{Directory, File};
 use crate::api::transfer::{FileRequest, checked_path};
 use crate::daemon::Daemon;
@@ -130,10 +130,9 @@ async fn edit(daemon: Arc<Daemon>, asked: Edit) -> Reply {
 }
 
 async fn delete(daemon: Arc<Daemon>, asked: Delete) -> Reply {
-    if asked.path.is_empty() {
-        return Err(ApiError::bad_request("path is required"));
-    }
-    let path = locate(&daemon, asked.path)?;
+    let path = daemon
+        .files
+        .resolve_doomed(checked_path(asked.path.into())?)?;
     let reply = json!({"path": path.to_string_lossy(), "message": "Deleted successfully"});
     let removal = daemon.files.change(Reach::Anywhere, move |scope| {
         scope.remove(&path, asked.recursive)
