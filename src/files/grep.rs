@@ -20,6 +20,7 @@ use super::search::{Least, WalkPath, check_query, walk_order};
 use super::walk::{Found, Visitor, tolerate};
 use super::{Error, Filter, Result, Scope};
 
+const BOM: &[u8] = "\u{feff}".as_bytes();
 const BLOCK: usize = 128 << 10;
 /// Of a longer line, only this much around the match is returned.
 const MAX_LINE: u64 = 4096;
@@ -145,6 +146,11 @@ impl Searcher<'_> {
             let block = Block { file, start, bytes };
             if is_regex && memchr(0, bytes).is_some() {
                 return Ok(());
+            }
+            // The first line starts after a byte-order mark.
+            if is_regex && start == 0 && bytes.starts_with(BOM) {
+                (position.offset, position.line_start) = (BOM.len() as u64, BOM.len() as u64);
+                continue;
             }
             let settled = if block.is_last() {
                 size

@@ -117,6 +117,8 @@ def test_fuzzy_search_ranks_the_best_first(daemon, work):
     (best,) = daemon.get(FUZZY, query="docs", maxResults=1)["matches"]
     assert (best["path"], best["type"]) == ("docs", "directory")
     assert paths(daemon, FUZZY, query="ÉTÉ") == ["src/Été.md"]
+    (work / (decomposed := "cafe\u0301.txt")).touch()
+    assert paths(daemon, FUZZY, query=decomposed) == [decomposed]
     assert paths(daemon, f"{FUZZY}docs") == []
 
 

@@ -107,7 +107,9 @@ def test_files(tools, work):
     assert names == [["b.txt"], ["dir"]]
     (work / "binary").write_bytes(b"\xff\0")
     assert "not UTF-8" in tools.error("fsReadFile", path="binary")
-    assert "required" in tools.error("fsDeleteFileOrDirectory", path="", recursive=True)
+    for nameless in ("", ".", "./", "a/.."):
+        refusal = tools.error("fsDeleteFileOrDirectory", path=nameless, recursive=True)
+        assert "working directory" in refusal
     assert "not empty" in tools.error("fsDeleteFileOrDirectory", path="a", isDirectory=True)
     tools.call("fsDeleteFileOrDirectory", path="a", isDirectory=True, recursive=True)
     assert not (work / "a").exists()
@@ -172,6 +174,8 @@ def test_searches(tools, work):
     assert grep("fn", includePattern="*.rs", excludePattern="tests") == main
     assert grep("^fn", includePattern="src/**") == main[:1]
     assert grep("two") == main[1:] and grep("two", caseSensitive=True) == []
+    (work / "a.cs").write_text("using A;\r\nusing B;\r\n", "utf-8-sig")
+    assert grep("^using") == [("a.cs", 1), ("a.cs", 2)]
     assert grep("^$") == [("src/main.rs", 2)]
     assert grep(r"^\d{1,5}$") == [] and grep("^199999$") == [("numbers", 100000)]
     assert tools.call("codegenGrepSearch", query=r"\d")["truncated"]
