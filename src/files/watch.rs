@@ -48,6 +48,9 @@ pub struct Watcher {
     inotify: AsyncFd<OwnedFd>,
     paths: HashMap<i32, PathBuf>,
     watches: BTreeMap<PathBuf, i32>,
+    /// The watch on the root's parent, and the root's name there. The root itself tells of its
+    /// removal only once no process stands in it.
+    above: Option<(i32, Vec<u8>)>,
     /// The cookie of the rename by which a write is replacing a file.
     replacing: Option<u32>,
     changes: Vec<Change>,
@@ -75,11 +78,12 @@ impl Files {
             ignore,
             paths: HashMap::new(),
             watches: BTreeMap::new(),
+            above: None,
             replacing: None,
             changes: Vec::new(),
         };
         let start = move |scope: &Scope| {
-            watcher.add_tree(scope, watcher.root.clone(), false)?;
+            watcher.add_root(scope)?;
             Ok(watcher)
         };
         self.inspect(reach, start).await
@@ -134,6 +138,9 @@ impl Watcher {
                     self.on_entry(scope, path, &name, flags, cookie)?;
                 }
                 (Some(dir), None) => self.on_directory(dir.clone(), flags),
+                (None, Some(name)) if self.is_root(watch, &name) => {
+                    self.on_directory(self.root.clone(), ReadFlags::IGNORED)
+                }
                 (None, _) => {}
             }
         }
@@ -197,11 +204,16 @@ impl Watcher {
         self.changes.push(Change { operation, path });
         let stale = std::mem::take(&mut self.paths);
         self.watches.clear();
-        self.add_tree(scope, self.root.clone(), false)?;
+        self.add_root(scope)?;
         for watch in stale.keys().filter(|watch| !self.paths.contains_key(watch)) {
             inotify::remove_watch(&self.inotify, *watch).ok();
         }
         Ok(())
+    }
+
+    fn is_root(&self, watch: i32, name: &[u8]) -> bool {
+        let above = self.above.as_ref().filter(|_| !self.paths.is_empty());
+        above.is_some_and(|above| above.0 == watch && above.1 == name)
     }
 
     fn is_ignored(&self, path: &Path) -> bool {
@@ -215,6 +227,20 @@ impl Watcher {
         if !self.is_ignored(&change.path) && self.changes.last() != Some(&change) {
             self.changes.push(change);
         }
+    }
+
+    fn add_root(&mut self, scope: &Scope) -> Result<()> {
+        self.add_tree(scope, self.root.clone(), false)?;
+        self.above = self.watch_above(&scope.open(&self.root, DIRECTORY)?);
+        Ok(())
+    }
+
+    /// None for `/`, or if the user may not read the parent.
+    fn watch_above(&self, root: &OwnedFd) -> Option<(i32, Vec<u8>)> {
+        let (link, flags) = (link_to(root), WatchFlags::DELETE | WatchFlags::MASK_ADD);
+        let name = link.read_link().ok()?.file_name()?.as_bytes().into();
+        let watch = inotify::add_watch(&self.inotify, link.join(".."), flags).ok()?;
+        Some((watch, name))
     }
 
     /// `announce` reports what a new directory already held when its watch began.

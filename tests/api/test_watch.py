@@ -105,6 +105,15 @@ def test_a_watch_ends_with_its_directory_or_its_client(daemon, work):
     eventually(lambda: watches() == 0)
 
 
+def test_a_watch_ends_though_a_process_stands_in_its_removed_directory(daemon, work):
+    sh("mkdir d other; touch d/f", work)
+    daemon.start("exec sleep 99", workingDir=f"{work}/d")
+    with daemon.http.stream("GET", "/watch/filesystem/d") as reply:
+        sh("rmdir other; rm -r d; mkdir d", work)
+        events = [(it["op"], it["name"]) for it in map(json.loads, reply.iter_lines())]
+    assert events == [("REMOVE", "f"), ("REMOVE", "d")]
+
+
 def test_only_a_directory_can_be_watched(daemon, work):
     (work / "f").touch()
     refused(daemon.http.get("/watch/filesystem/f"), 400, "not a directory")
