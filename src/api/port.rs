@@ -48,6 +48,9 @@ pub async fn forward(daemon: &Daemon, mut request: Request) -> ApiResult<Respons
             .strip_prefix(&format!("http://localhost:{port}"))
             .unwrap_or(target);
         if path.starts_with('/') && !path.starts_with("//") {
+            // A server that has heeded `X-Forwarded-Prefix` has put it there already.
+            let is_whole = |rest: &&str| rest.is_empty() || rest.starts_with(['/', '?', '#']);
+            let path = path.strip_prefix(&prefix).filter(is_whole).unwrap_or(path);
             *location = format!("{prefix}{path}")
                 .try_into()
                 .map_err(ApiError::bad_request)?;

@@ -88,6 +88,17 @@ pub async fn forward(
     drop_hop_headers(headers, client.is_some());
     // Development servers answer only to their own name.
     if let Some(host) = headers.insert(header::HOST, format!("localhost:{port}").try_into()?) {
+        // A WebSocket's server compares these two. Others compare with the forwarded host.
+        let origin = headers.get(header::ORIGIN).and_then(|it| it.to_str().ok());
+        let is_own = origin
+            .and_then(|it| it.split_once("://"))
+            .is_some_and(|it| host == it.1);
+        if is_own && client.is_some() {
+            headers.insert(
+                header::ORIGIN,
+                format!("http://localhost:{port}").try_into()?,
+            );
+        }
         headers.insert("x-forwarded-host", host);
     }
     let mut response = send(request)

@@ -100,7 +100,7 @@ def echo_server(host="127.0.0.1"):
         def reply(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             self.send_response(302 if self.path == "/old" else 207)
-            self.send_header("Location", "/new?a=b")
+            self.send_header("Location", self.headers.get("Redirect-To", "/new?a=b"))
             self.send_header("Cache-Control", "max-age=9")
             self.end_headers()
             headers = {name.lower(): value for name, value in self.headers.items()}
@@ -152,6 +152,9 @@ def test_the_proxy_passes_requests_on_as_they_are(daemon, host):
         assert reply.headers["content-security-policy"].startswith("sandbox ")
         assert daemon.http.put(f"{prefix}/up", content=bytes(30 << 20)).json()["size"] == 30 << 20
         assert daemon.http.get(f"{prefix}/old").headers["location"] == f"{prefix}/new?a=b"
+        for target, seen in [(f"{prefix}/new", f"{prefix}/new"), (f"{prefix}0", f"{prefix * 2}0")]:
+            reply = daemon.http.get(f"{prefix}/old", headers={"Redirect-To": target})
+            assert reply.headers["location"] == seen
         with daemon.http.stream("GET", f"{prefix}/stream") as reply:
             lines = reply.iter_lines()
             assert "stream" in next(lines)
@@ -203,13 +206,14 @@ def test_the_proxy_needs_the_token_and_keeps_it(scratch):
 
 def test_the_proxy_carries_websockets(daemon):
     def echo(socket):
+        assert socket.request.headers["Origin"] == f"http://{socket.request.headers['Host']}"
         for message in socket:
             socket.send(message[::-1])
 
     with serve_websocket(echo, "127.0.0.1", 0, subprotocols=["kernel"]) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"ws://127.0.0.1:{daemon.port}/port/{server.socket.getsockname()[1]}/channels"
-        with connect(url, subprotocols=["kernel"]) as client:
+        with connect(url, subprotocols=["kernel"], origin=daemon.url) as client:
             assert client.subprotocol == "kernel"
             for message in ("text", bytes(range(256)) * 2000):
                 client.send(message)
