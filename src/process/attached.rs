@@ -10,7 +10,9 @@ use std::time::Duration;
 use rustix::buffer::spare_capacity;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
-use rustix::termios::{SpecialCodeIndex, Winsize, tcgetattr, tcsetwinsize};
+use rustix::termios::{
+    InputModes, OptionalActions, SpecialCodeIndex, Winsize, tcgetattr, tcsetattr, tcsetwinsize,
+};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::Mutex;
@@ -136,6 +138,10 @@ fn open_terminal(size: TerminalSize) -> io::Result<(Stream, OwnedFd)> {
         .map_err(|error| io::Error::other(format!("no terminal from /dev/ptmx: {error}")))?;
     unlockpt(&ours)?;
     tcsetwinsize(&ours, size.into())?;
+    // Or Backspace would erase one byte of a character.
+    let mut modes = tcgetattr(&ours)?;
+    modes.input_modes |= InputModes::IUTF8;
+    tcsetattr(&ours, OptionalActions::Now, &modes)?;
     let theirs = ioctl_tiocgptpeer(&ours, flags)?;
     Ok((stream(ours)?, theirs))
 }

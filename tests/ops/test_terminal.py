@@ -121,3 +121,9 @@ def test_input_that_is_never_read_is_dropped_with_an_error(daemon):
         while (message := tty.receive())["type"] == "output":
             pass
         assert "takes no input" in message["data"]
+
+
+def test_backspace_erases_a_whole_character(daemon):
+    with terminal(daemon) as tty:
+        tty.enter("printf %s aé\x7fb | od -An -tx1; echo $((6*7))done", "42done")
+        assert "61 62" in tty.screen
