@@ -27,6 +27,7 @@ const MOST_PORTS_PASSED_OVER: usize = 64;
 
 #[derive(Args)]
 #[group(skip)]
+#[command(mut_args = ignore_empty_variable)]
 pub struct Command {
     /// Address to listen on [default: all interfaces with a token, otherwise loopback]
     #[arg(long, value_name = "HOST")]
@@ -67,6 +68,14 @@ struct Ignored {
     disable_telemetry: Vec<String>,
     #[arg(long, hide = true, aliases = ["zap-encoder", "zap-log-level", "zap-stacktrace-level", "zap-time-encoding"])]
     stream_chunk_size: Vec<String>,
+}
+
+/// Compose and Helm pass on a variable that is unset as an empty one.
+fn ignore_empty_variable(flag: clap::Arg) -> clap::Arg {
+    match flag.get_env().and_then(std::env::var_os) {
+        Some(value) if value.is_empty() => flag.env(None),
+        _ => flag,
+    }
 }
 
 /// Makes `serve` the default command, and lets its flags be written Go's way, with one dash.

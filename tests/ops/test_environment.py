@@ -93,3 +93,10 @@ def test_a_reload_does_not_move_relative_paths_at_the_next_start(flags, metadata
         daemon.crash()
     with serve(*flags, env=env) as daemon:
         assert daemon.get("/filesystem/file")["content"] == "here"
+
+
+def test_an_empty_setting_counts_as_unset(flags):
+    names = """SANDBOX_MAX_LOG_FILE_BYTES SANDBOX_MAX_LOG_BYTES_TOTAL SANDKEEP_LOG_FORMAT
+        SANDKEEP_LOG_LEVEL SANDKEEP_LOG_REQUESTS SANDKEEP_STORE DISABLE_TERMINAL""".split()
+    with serve(*flags, env=dict.fromkeys(names, "")) as daemon:
+        assert daemon.sh("echo kept") == "kept\n"
