@@ -11,6 +11,7 @@ mod duration;
 mod files;
 mod gate;
 mod logging;
+mod memory;
 mod metrics;
 mod network;
 mod open_files;

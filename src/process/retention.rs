@@ -5,10 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use procfs::{Current, Meminfo};
-
 use super::log::GRAIN;
 use super::{Options, Process, Supervisor};
+use crate::memory;
 
 const MAX_FINISHED: usize = 1000;
 
@@ -24,10 +23,8 @@ impl Retention {
         let filesystem = rustix::fs::statvfs(dir)?;
         let total = match (options.max_total_log_bytes, filesystem.f_blocks) {
             (Some(total), _) => total,
-            (None, 0) => Meminfo::current()?.mem_total / 10,
-            (None, blocks) => {
-                (Meminfo::current()?.mem_total / 10).min(blocks * filesystem.f_frsize / 2)
-            }
+            (None, 0) => memory::total()? / 10,
+            (None, blocks) => (memory::total()? / 10).min(blocks * filesystem.f_frsize / 2),
         };
         Ok(Self {
             per_stream: options.max_log_bytes.min(total / 4).max(GRAIN),

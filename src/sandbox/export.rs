@@ -9,7 +9,6 @@ use anyhow::{Context, ensure};
 use archive::export::{Baseline, Capture, Compression, Extras, Payload};
 use archive::tree::Change;
 use archive::{Destination, Excludes, Layers, Location, Manifest, Plan, Progress};
-use procfs::Current;
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -160,10 +159,14 @@ impl Sandbox {
             return tempfile::tempfile_in(dir)
                 .with_context(|| format!("cannot create a file in {}", dir.display()));
         }
-        let available = procfs::Meminfo::current()?.mem_available.unwrap_or(0);
+        // `run` has no such flag.
+        let advice = match self.host {
+            Some(_) => "",
+            None => ", or serve with --capture-dir",
+        };
         ensure!(
-            size < available / 2,
-            "the checkpoint takes {size} bytes, over half of the free memory: give it a parent, export without `live`, or serve with --capture-dir"
+            size < crate::memory::available()? / 2,
+            "the checkpoint takes {size} bytes, over half of the free memory: give it a parent, or export without `live`{advice}"
         );
         Ok(
             rustix::fs::memfd_create("sandkeep-checkpoint", rustix::fs::MemfdFlags::CLOEXEC)?
