@@ -1,6 +1,7 @@
 //! Where archives are kept: files, pipes, presigned URLs and `s3://`.
 
 mod body;
+mod client;
 mod download;
 mod file;
 mod http;
@@ -18,11 +19,12 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use client::{Client, host, is_loopback};
 pub(crate) use download::{Opened, Store, open};
 pub use multipart::Multipart;
 pub use presigned::Presigned;
 pub use s3::{Object, VARIABLES};
-pub use tls::tls_config;
+pub use tls::{MORE_AUTHORITIES, system_authorities};
 
 use crate::error::Context;
 use crate::export::{Compression, Payload};

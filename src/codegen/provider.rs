@@ -161,10 +161,11 @@ impl Provider {
     }
 
     async fn call(&self, route: &str, request: Value) -> Result<Value> {
+        let url = format!("{}{route}", self.base_url.trim_end_matches('/')).parse();
+        let url = url.map_err(|error| self.failure(format!("its address is no URL: {error}")))?;
         let exchange = async {
-            let url = format!("{}{route}", self.base_url.trim_end_matches('/'));
-            let request = outbound::client()
-                .post(url)
+            let request = outbound::CLIENT
+                .request(reqwest::Method::POST, url)
                 .bearer_auth(&self.key)
                 .header(CONTENT_TYPE, "application/json")
                 .body(request.to_string());

@@ -102,8 +102,8 @@ async fn watch(subject: Subject, callback: Url) {
                 continue;
             }
             let body = serde_json::json!({"pid": subject.pid, "port": port}).to_string();
-            let request = outbound::client()
-                .post(callback.clone())
+            let request = outbound::CLIENT
+                .request(reqwest::Method::POST, callback.clone())
                 .header(CONTENT_TYPE, "application/json")
                 .body(body);
             match request

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use reqwest::header::LOCATION;
-use reqwest::{Response, Url};
+use reqwest::{Method, Response, Url};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use sha2::{Digest, Sha256};
 use tokio::time::timeout;
@@ -176,8 +176,8 @@ async fn fetch(
 async fn open(mut url: Url) -> anyhow::Result<Response> {
     for _ in 0..=MOST_REDIRECTS {
         let response = patiently(
-            outbound::client()
-                .get(url.clone())
+            outbound::CLIENT
+                .request(Method::GET, url.clone())
                 .timeout(LONGEST_DOWNLOAD)
                 .send(),
         )

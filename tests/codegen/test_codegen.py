@@ -36,6 +36,8 @@ def provider():
 def serving(vendor, provider, work, *flags):
     # As `$(cat key)` leaves a key that was saved on Windows.
     env = {"RELACE_API_KEY": "", "MORPH_API_KEY": "", f"{vendor}_API_KEY": f"{KEY}\r"}
+    # A provider on loopback must not be sought behind the sandbox's proxy.
+    env |= {"HTTP_PROXY": "http://127.0.0.1:1", "NO_PROXY": "", "no_proxy": ""}
     with serve(*flags, env=env | {f"{vendor}_BASE_URL": provider.url}, cwd=work) as daemon:
         yield daemon
 

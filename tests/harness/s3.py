@@ -21,8 +21,8 @@ NUMBERS = itertools.count()
 
 
 @cache
-def client_of(endpoint: str) -> Any:
-    config = Config(signature_version="s3v4", request_checksum_calculation="when_required")
+def client_of(endpoint: str, signature: str) -> Any:
+    config = Config(signature_version=signature, request_checksum_calculation="when_required")
     keys = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET}
     return boto3.client("s3", "us-east-1", endpoint_url=endpoint, config=config, **keys)
 
@@ -31,6 +31,8 @@ def client_of(endpoint: str) -> Any:
 class S3:
     port: int
     scheme: str = "http"
+    # As boto3 names its versions.
+    signature: str = "s3v4"
 
     @property
     def endpoint(self) -> str:
@@ -38,7 +40,7 @@ class S3:
 
     @property
     def client(self) -> Any:
-        return client_of(self.endpoint)
+        return client_of(self.endpoint, self.signature)
 
     @property
     def env(self) -> dict[str, str]:

@@ -87,6 +87,32 @@ def test_a_download_follows_a_redirect_to_tls(site, faulty, source, assert_resto
         assert_restores(link, env=env)
 
 
+def test_a_plain_web_server_with_a_password(faulty, source, assert_restores):
+    def serve(exchange):
+        """Like Express, it refuses a range that is longer than the file."""
+        assert exchange.headers["authorization"] == "Basic bWU6cHc="
+        if exchange.method == "PUT":
+            stored[:], exchange.answer = exchange.body, (201, b"")
+        else:
+            is_too_long = exchange.headers.get("range", "").startswith("bytes=-")
+            exchange.answer = (416, b"") if is_too_long else (200, bytes(stored))
+
+    stored, faulty.rule = bytearray(), serve
+    url = f"http://me:pw@127.0.0.1:{faulty.port}/a.tar"
+    assert "it is empty" in sandkeep("inspect", url, check=False).stderr
+    source.sh("rm -r large d; echo small >new")
+    sandkeep("export", source.root, url)
+    assert_restores(url)
+
+
+def test_the_proxy_variables_hold_for_all_but_loopback(s3, faulty, source):
+    faulty.rule = lambda exchange: setattr(exchange, "answer", (403, b""))
+    env = s3.env | {"HTTP_PROXY": f"http://127.0.0.1:{faulty.port}", "NO_PROXY": "", "no_proxy": ""}
+    sandkeep("export", source.root, s3.put_url(s3.new_key()), env=env)
+    assert "403" in sandkeep("inspect", "http://store.invalid/a", env=env, check=False).stderr
+    assert [it.path for it in faulty.seen] == ["http://store.invalid/a"]
+
+
 def test_signed_headers_are_sent(s3, source):
     key = s3.new_key()
     url = s3.put_url(key, Metadata={"owner": "me"})

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 use reqwest::header::{CONTENT_RANGE, ETAG, HeaderValue, RANGE};
-use reqwest::{Response, StatusCode};
+use reqwest::{Method, Response, StatusCode};
 
 use super::http::{self, Connection};
 use super::retry::{Attempt, Failure, retry};
@@ -162,17 +162,19 @@ impl Remote {
     ) -> Result<Opened> {
         let connection = Connection::idle_or_new()?;
         let (response, (start, size)) = retry("downloading", &url(), progress, || {
-            let request = connection
-                .client
-                .get(url().0)
-                .header(RANGE, format!("bytes=-{TAIL}"));
-            let response = connection.wait(progress, async || request.send().await)?;
+            let whole = || connection.request(Method::GET, &url());
+            let tail = whole().header(RANGE, format!("bytes=-{TAIL}"));
+            let mut response = connection.wait(progress, async || tail.send().await)?;
+            // S3 says this of an empty object, and some servers of any that is shorter than the range.
             if response.status() == StatusCode::RANGE_NOT_SATISFIABLE {
-                return Err(Error::damaged("it is empty").into());
+                response = connection.wait(progress, async || whole().send().await)?;
             }
             let response = connection.accept(progress, response)?;
             placement(&response).map(|placement| (response, placement))
         })?;
+        if size == Some(0) {
+            return Err(Error::damaged("it is empty"));
+        }
         let is_ranged = response.status() == StatusCode::PARTIAL_CONTENT;
         let version = (response.headers().get(ETAG).cloned(), size);
         let remote = Arc::new(Self {
@@ -263,7 +265,7 @@ impl Download {
                 } else {
                     (self.range.end - 1).to_string()
                 };
-                let request = connection.client.get((self.remote.url)().0);
+                let request = connection.request(Method::GET, &(self.remote.url)());
                 let request = request.header(RANGE, format!("bytes={}-{last}", self.range.start));
                 let response = connection.accept(
                     progress,

@@ -3,11 +3,11 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use reqwest::{Client, Response};
+use reqwest::{Method, RequestBuilder, Response};
 use tokio::runtime::Runtime;
 
 use super::retry::{Attempt, Failure, Reply};
-use super::tls::tls_config;
+use super::{Client, Presigned};
 use crate::error::Context;
 use crate::{Progress, Result};
 
@@ -18,23 +18,20 @@ pub(super) const STALL: Duration = Duration::from_secs(30);
 
 /// One connection, driven by the thread that holds it, so that no byte crosses threads.
 pub(super) struct Connection {
-    pub client: Client,
+    client: Client,
     /// Only `drop` takes it.
     runtime: Option<Runtime>,
 }
 
 impl Connection {
     pub fn new() -> Result<Self> {
-        let client = Client::builder()
-            .use_preconfigured_tls(tls_config())
-            .referer(false)
-            .connect_timeout(STALL / 3)
-            // S3 closes idle connections after a few seconds.
-            .pool_idle_timeout(Duration::from_secs(3));
-        let client = client
-            .build()
-            .map_err(std::io::Error::other)
-            .doing("set up", "a connection")?;
+        let client = Client::new(|builder| {
+            builder
+                .referer(false)
+                .connect_timeout(STALL / 3)
+                // S3 closes idle connections after a few seconds.
+                .pool_idle_timeout(Duration::from_secs(3))
+        });
         let runtime = tokio::runtime::Builder::new_current_thread()
             // A thread that has resolved a name lingers, and would take the program's signals.
             .on_thread_start(|| _ = nix::sys::signal::SigSet::all().thread_block())
@@ -45,6 +42,10 @@ impl Connection {
             client,
             runtime: Some(runtime),
         })
+    }
+
+    pub fn request(&self, method: Method, url: &Presigned) -> RequestBuilder {
+        self.client.request(method, url.0.clone())
     }
 
     /// Waits for one step of a request, for as long as `check` passes.

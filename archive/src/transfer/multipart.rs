@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use reqwest::StatusCode;
-use reqwest::header::{CONTENT_TYPE, HeaderMap};
+use reqwest::header::HeaderMap;
+use reqwest::{Method, StatusCode};
 
 use super::Presigned;
 use super::body::{Body, Measured};
@@ -159,8 +159,8 @@ fn complete(urls: &impl Urls, etags: &[String], progress: &Progress) -> Result<(
     let mut attempts = 0;
     let attempt = || {
         attempts += 1;
-        let request = connection.client.post(urls.complete().0);
-        let request = request.header(CONTENT_TYPE, "application/xml");
+        // With no content type, which a URL of signature version 2 would have had to sign.
+        let request = connection.request(Method::POST, &urls.complete());
         let response =
             connection.wait(progress, async || request.body(body.clone()).send().await)?;
         let status = response.status();
@@ -189,7 +189,7 @@ fn abort(urls: &impl Urls) {
     let aborted = Connection::new().and_then(|connection| {
         retry("aborting the upload to", &url, &progress, || {
             let response = connection.wait(&progress, async || {
-                connection.client.delete(url.0.clone()).send().await
+                connection.request(Method::DELETE, &url).send().await
             })?;
             if response.status() == StatusCode::NOT_FOUND {
                 Ok(())

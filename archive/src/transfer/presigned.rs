@@ -23,25 +23,36 @@ impl Presigned {
         }
     }
 
-    pub(super) fn parameter(&self, name: &str) -> Option<String> {
+    fn parameter(&self, name: &str) -> Option<String> {
         self.0
             .query_pairs()
             .find(|(key, _)| key.eq_ignore_ascii_case(name))
             .map(|(_, value)| value.into())
     }
 
+    /// A parameter of signature version 4, which Google's storage spells its own way.
+    pub(super) fn signing(&self, name: &str) -> Option<String> {
+        let spelt = |vendor| self.parameter(&format!("X-{vendor}-{name}"));
+        spelt("Amz").or_else(|| spelt("Goog"))
+    }
+
+    /// Whether a reply came from here. Its URL lacks any password and fragment.
+    pub(super) fn is_at(&self, url: &Url) -> bool {
+        (self.0.origin(), self.0.path(), self.0.query()) == (url.origin(), url.path(), url.query())
+    }
+
     /// Whether it is S3 that stands behind it, and not just any server.
     pub(super) fn is_signed(&self) -> bool {
-        self.parameter("X-Amz-Signature")
+        self.signing("Signature")
             .or(self.parameter("Signature"))
             .is_some()
     }
 
     fn expiry(&self) -> Option<Timestamp> {
-        let Some(lifetime) = self.parameter("X-Amz-Expires") else {
+        let Some(lifetime) = self.signing("Expires") else {
             return Timestamp::from_second(self.parameter("Expires")?.parse().ok()?).ok();
         };
-        let signed: Timestamp = self.parameter("X-Amz-Date")?.parse().ok()?;
+        let signed: Timestamp = self.signing("Date")?.parse().ok()?;
         signed
             .checked_add(SignedDuration::from_secs(lifetime.parse().ok()?))
             .ok()

@@ -157,8 +157,7 @@ impl Object {
         let create = self.sign(Method::Post, &[("uploads", "")]);
         let id = retry("starting an upload to", &create, progress, || {
             let request = connection
-                .client
-                .post(create.0.clone())
+                .request(reqwest::Method::POST, &create)
                 .header(CONTENT_LENGTH, 0);
             let response = connection.wait(progress, async || request.send().await)?;
             let status = response.status();

@@ -1,6 +1,7 @@
 //! Whom a connection trusts.
 
-use std::sync::{Arc, LazyLock};
+use std::path::PathBuf;
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
@@ -8,8 +9,11 @@ use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 
-/// Trusts the system's authorities (`SSL_CERT_FILE`), and Mozilla's for images that have none.
-pub fn tls_config() -> ClientConfig {
+/// For a program that no longer sees the root on which it was configured.
+pub static MORE_AUTHORITIES: OnceLock<fn() -> Vec<Vec<u8>>> = OnceLock::new();
+
+/// Trusts the system's authorities, and Mozilla's for images that have none.
+pub(super) fn tls_config() -> ClientConfig {
     static CONFIG: LazyLock<ClientConfig> = LazyLock::new(|| {
         ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
@@ -29,16 +33,21 @@ fn provider() -> Arc<CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
 }
 
+/// In DER, with those of `SSL_CERT_FILE` and `AWS_CA_BUNDLE`.
+pub fn system_authorities() -> Vec<Vec<u8>> {
+    let bundle = std::env::var_os("AWS_CA_BUNDLE").map(PathBuf::from);
+    let named = rustls_native_certs::load_certs_from_paths(bundle.as_deref(), None).certs;
+    let usual = rustls_native_certs::load_native_certs().certs;
+    usual.iter().chain(&named).map(|it| it.to_vec()).collect()
+}
+
 fn verifier() -> Arc<WebPkiServerVerifier> {
     let mut roots = RootCertStore {
         roots: webpki_roots::TLS_SERVER_ROOTS.to_vec(),
     };
-    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    if let Some(bundle) = std::env::var_os("AWS_CA_BUNDLE") {
-        roots.add_parsable_certificates(
-            rustls_native_certs::load_certs_from_paths(Some(bundle.as_ref()), None).certs,
-        );
-    }
+    let more = MORE_AUTHORITIES.get().into_iter().flat_map(|load| load());
+    let authorities = system_authorities().into_iter().chain(more);
+    roots.add_parsable_certificates(authorities.map(Into::into));
     let builder = WebPkiServerVerifier::builder_with_provider(roots.into(), provider());
     builder.build().expect("Mozilla's list is not empty")
 }

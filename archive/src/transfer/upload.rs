@@ -26,7 +26,7 @@ pub(super) fn check(
 ) -> Result<()> {
     url.check_expiry()?;
     let given = header_map(headers)?;
-    let signed = url.parameter("X-Amz-SignedHeaders").unwrap_or_default();
+    let signed = url.signing("SignedHeaders").unwrap_or_default();
     let mut signed = signed
         .split(';')
         .filter(|name| !matches!(*name, "" | "host" | "content-length"));
@@ -117,8 +117,7 @@ fn attempt(
     headers.insert(CONTENT_LENGTH, body.len().into());
     let body = reqwest::Body::wrap_stream(futures_util::stream::iter(chunks));
     let request = connection
-        .client
-        .put(url.0.clone())
+        .request(reqwest::Method::PUT, &url)
         .headers(headers)
         .body(body);
     let check = || {
@@ -135,7 +134,7 @@ fn attempt(
         return Err(error.into());
     }
     let response = connection.accept(progress, response?)?;
-    if *response.url() != url.0 {
+    if !url.is_at(response.url()) {
         return Err(Failure::Refused("it was redirected".into()));
     }
     if feed.lock().expect("no panic").unsent > 0 {
