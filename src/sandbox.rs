@@ -115,6 +115,7 @@ impl Sandbox {
         let mut record: Record = state_file::load(&record_path)?.unwrap_or_default();
         record.note_restart();
         gate.update(|status| *status = record.status.clone());
+        archive::transfer::MORE_AUTHORITIES.get_or_init(|| Host::lent_authorities);
         let host = Host::inside();
         host.iter().for_each(Host::enrol_program);
         let sandbox = Arc::new(Self {

@@ -24,10 +24,16 @@ impl Received {
     }
 }
 
+/// Leaves out a hang-up under `nohup`. Once blocked, it would arrive although it is ignored.
+pub fn heeded(signals: impl IntoIterator<Item = Signal>) -> SigSet {
+    let is_heeded = |&signal: &Signal| signal != SIGHUP || !crate::sys::is_ignored(signal);
+    signals.into_iter().filter(is_heeded).collect()
+}
+
 impl Signals {
     /// Call before any thread starts, since each inherits the mask.
     pub fn catch() -> nix::Result<Self> {
-        let caught = SigSet::from_iter([
+        let caught = heeded([
             SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH,
         ]);
         // With SIGTTOU blocked, a process in the background may take the terminal.

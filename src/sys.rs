@@ -73,6 +73,15 @@ pub fn end_with_this_thread(command: &mut Command) {
     unsafe { command.pre_exec(bind) };
 }
 
+pub fn is_ignored(signal: nix::sys::signal::Signal) -> bool {
+    let mut action = std::mem::MaybeUninit::<libc::sigaction>::zeroed();
+    // SAFETY: with no new action the call only fills `action`, which is valid as zeros too.
+    unsafe {
+        libc::sigaction(signal as c_int, std::ptr::null(), action.as_mut_ptr());
+        action.assume_init().sa_sigaction == libc::SIG_IGN
+    }
+}
+
 /// Fits the allocator to a daemon. Call it before any thread starts.
 pub fn tune_allocator() {
     let cores = std::thread::available_parallelism().map_or(1, |it| it.get());

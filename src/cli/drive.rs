@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use fusefs::{Drive, IdMap, MountOptions};
-use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signal::Signal;
 
 use crate::{drives, open_files};
 
@@ -68,7 +68,7 @@ impl Mount {
             }
         }
 
-        let stop = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);
+        let stop = crate::signals::heeded([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);
         let options = MountOptions {
             read_only: self.read_only,
             uid_map: IdMap(self.uid_map.unwrap_or(0)),

@@ -15,6 +15,7 @@ use super::record::Workload;
 use crate::gate::status::RestoreProgress;
 use crate::state_file;
 
+const AUTHORITIES: &str = "authorities";
 const UNDER_RUN: &str = "sandkeep/host";
 
 #[derive(Clone)]
@@ -101,6 +102,26 @@ impl Host {
         } else {
             self.workload()
         }
+    }
+
+    /// The daemon makes its requests on the host's network, but sees only the image's files.
+    pub fn lend_authorities(&self) -> anyhow::Result<()> {
+        let lines = archive::transfer::system_authorities()
+            .into_iter()
+            .map(|it| hex::encode(it) + "\n");
+        Ok(std::fs::write(
+            self.path(AUTHORITIES),
+            String::from_iter(lines),
+        )?)
+    }
+
+    pub fn lent_authorities() -> Vec<Vec<u8>> {
+        let lent =
+            Self::inside().and_then(|host| std::fs::read_to_string(host.path(AUTHORITIES)).ok());
+        lent.iter()
+            .flat_map(|it| it.lines())
+            .flat_map(hex::decode)
+            .collect()
     }
 
     pub fn report(&self, restore: &RestoreProgress) {

@@ -14,8 +14,9 @@ pub mod lazy;
 mod state;
 
 use std::ffi::OsString;
+use std::fs::Permissions;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
@@ -31,6 +32,7 @@ use archive::{Excludes, Layers};
 pub use assemble::Recipe;
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::Signal;
+use rustix::fs::FileType;
 use rustix::termios::{tcgetpgrp, tcsetpgrp};
 
 use super::host::{Event, Host};
@@ -82,6 +84,8 @@ fn make_run(image: &archive::layers::Image) -> anyhow::Result<(OwnedFd, Host)> {
     for name in NETWORK_FILES {
         if let Ok(content) = std::fs::read(Path::new("/etc").join(name)) {
             std::fs::write(host.path(name), content)?;
+            // Whatever the umask, every user resolves names.
+            std::fs::set_permissions(host.path(name), Permissions::from_mode(0o644))?;
         }
     }
     Ok((run, host))
@@ -120,6 +124,9 @@ impl Assembled {
             ]),
             None => init.args(launch.drives.to_args()),
         };
+        if launch.serve.is_some() {
+            self.host.lend_authorities()?;
+        }
         if let Some(token) = &launch.token {
             std::fs::write(self.host.path("token"), token)?;
         }
@@ -138,7 +145,10 @@ impl Assembled {
         let foreground = tcgetpgrp(std::io::stdin())
             .ok()
             .filter(|group| *group == rustix::process::getpgrp());
-        init.args(foreground.map(|_| "--foreground"));
+        // The rest of a pipeline, such as a pager, would be stopped when it used the terminal.
+        if foreground.is_some() && (launch.command.is_empty() || !feeds_a_pipe()) {
+            init.arg("--foreground");
+        }
         init.arg("--").args(launch.command);
         if launch.output_to_stderr {
             init.stdout(Stdio::from(std::io::stderr()));
@@ -173,6 +183,11 @@ impl Assembled {
             .unwrap_or_default()
             .into()
     }
+}
+
+fn feeds_a_pipe() -> bool {
+    let output = rustix::fs::fstat(std::io::stdout());
+    output.is_ok_and(|it| FileType::from_raw_mode(it.st_mode).is_fifo())
 }
 
 fn open_store(dir: &Path) -> anyhow::Result<OwnedFd> {

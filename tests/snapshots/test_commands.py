@@ -12,6 +12,8 @@ import pytest
 
 from harness import SANDKEEP, background, eventually, free_port, is_listening, run, sandkeep, sh
 from harness.crash import dawdling
+from harness.daemon import launch
+from harness.drive import drive
 from harness.overlay import pack
 from harness.s3 import BUCKET
 from harness.trees import assert_same, read_tree
@@ -106,6 +108,29 @@ def test_run_gives_a_shell_the_terminal_and_takes_it_back(image):
         ("got back", ""),
     )
     assert "job control" not in shown and "process group" not in shown
+
+
+def test_run_leaves_the_terminal_to_the_rest_of_its_pipeline(image):
+    pager = """{ read line; echo "$line?"; read word </dev/tty; echo "got $word"; }"""
+    script = f"{SANDKEEP} run --image {image} -- sh -c 'echo more; exec yes' | {pager}"
+    assert "got q" in on_terminal(["sh", "-c", script], ("more?", "q\n"), ("got q", ""))
+
+
+def test_under_nohup_a_hang_up_ends_nothing(site, image):
+    argv = ("run", "--image", image, "--port", 0, "--no-auth", "--store", site.base / "store")
+    with (
+        launch("nohup", SANDKEEP, *argv) as daemon,
+        drive(site.base / "store", site.base / "drive", prefix=["nohup"]) as mount,
+    ):
+        for process in (daemon.process, mount.server):
+            process.send_signal(signal.SIGHUP)
+        assert daemon.sh("sleep 0.3; echo alive") == "alive\n"
+        assert os.path.ismount(mount.path) and daemon.process.poll() is None
+
+
+def test_every_user_can_resolve_names_whatever_the_umask(site):
+    image = site.tree("touch etc/hosts", busybox=True)
+    assert inside(image, "stat -c %a /etc/hosts", umask=0o077).stdout == "644\n"
 
 
 def test_a_terminal_shows_progress(site):

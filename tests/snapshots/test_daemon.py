@@ -4,6 +4,7 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 
 import httpx
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from harness import SANDKEEP, background, eventually, free_port, is_listening, run, sandkeep
 from harness.daemon import ok, refused, serve
 from harness.overlay import pack
+from harness.s3 import minio
 from harness.trees import assert_same, read_tree
 from snapshots.archive_api import DENIED, export, is_writable, running_in, settled, status
 
@@ -201,12 +203,46 @@ def test_what_cannot_work_is_refused_before_the_workload_stops(daemon, s3):
         ({"url": url, "excludes": ["../x"]}, "cannot exclude"),
         ({"url": url, "stopTimeoutSeconds": -1}, "stopTimeoutSeconds"),
         ({"url": url.replace("X-Amz-Date=2", "X-Amz-Date=1")}, "has expired"),
+        ({"url": url.replace("Amz-Date=2", "Amz-Date=1").replace("Amz", "Goog")}, "has expired"),
         ({"multipart": upload, "async": True}, "needs 3 parts"),
         ({"multipart": upload | {"partSize": 1000}}, "5 MiB"),
         ({"multipart": upload | {"completeUrl": ""}}, "completeUrl"),
     ]:
         refused(export(daemon, **request), 400, cause)
     assert daemon.get("/process/worker")["status"] == "running"
+
+
+def test_urls_of_signature_version_2_take_a_multipart_upload(daemon, s3):
+    upload = replace(s3, signature="s3").multipart(key := s3.new_key(), 1)
+    assert "&Signature=" in upload["completeUrl"]
+    assert ok(export(daemon, multipart=upload))["size"] == len(s3.read(key))
+
+
+def test_the_daemon_of_run_trusts_the_hosts_authorities(site, image):
+    home = site.directory("minio")
+    with minio(home, tls=True) as s3:
+        env = s3.env | {"AWS_CA_BUNDLE": home / "certs/public.crt"}
+        with site.run(image, env=env) as sandbox:
+            assert ok(export(sandbox.daemon, url=s3.put_url("a")))["uploaded"]
+
+
+def test_a_checkpoint_stays_within_the_containers_memory(box, s3):
+    def limit(cache_mib):
+        """Both versions of cgroups say that all of 64 MiB is in use."""
+        script = f"""mkdir -p /sys/fs/cgroup; mount -t tmpfs limits /sys/fs/cgroup; cd /sys/fs/cgroup
+            mkdir memory; echo {64 << 20} | tee memory.max memory.current \
+                memory/memory.limit_in_bytes memory/memory.usage_in_bytes
+            echo inactive_file {cache_mib << 20} >memory.stat
+            echo total_inactive_file {cache_mib << 20} >memory/memory.stat"""
+        run(*box.prefix, "/bin/sh", "-ec", "mount -t tmpfs sys /sys; " + script)
+
+    with box.serve() as daemon:
+        daemon.sh("head -c 11000000 /dev/zero >/data")
+        request = {"url": s3.put_url(s3.new_key()), "live": True}
+        limit(cache_mib=8)
+        assert "half of the free memory" in export(daemon, **request).text
+        limit(cache_mib=40)
+        assert ok(export(daemon, **request))["uploaded"]
 
 
 def test_process_starts_race_with_an_export(daemon, s3):
