@@ -19,6 +19,8 @@ use crate::vigil::Vigil;
 /// How long to watch for an answer before sleeping, if the server is near enough for that.
 const VIGIL: Duration = Duration::from_micros(300);
 const MOST_IDLE: usize = 64;
+/// A connection that has rested this long is checked before use. Some calls get only one attempt.
+const LONG_REST: Duration = Duration::from_millis(10);
 
 pub type Broken = Box<dyn std::error::Error>;
 /// Moves a connection's bytes whenever it is polled, and ends with the connection.
@@ -116,8 +118,13 @@ impl<L: Link> Pool<L> {
         let mut idle = self.idle.lock();
         let expired = idle.partition_point(|(it, _)| it.last_used.elapsed() > L::IDLE_LIFE);
         idle.drain(..expired);
-        let position = idle.iter().rposition(|(it, _)| it.server == server)?;
-        Some(idle.remove(position))
+        loop {
+            let position = idle.iter().rposition(|(it, _)| it.server == server)?;
+            let (connection, link) = idle.remove(position);
+            if connection.last_used.elapsed() < LONG_REST || !connection.socket.is_closed() {
+                return Some((connection, link));
+            }
+        }
     }
 
     fn open(&self, server: &str) -> Result<(Connection, L), Broken> {
@@ -264,12 +271,30 @@ mod tests {
                     client.read_exact(&mut [0]).unwrap();
                     client.write_all(&[offset + number]).unwrap();
                 }
+                client.read_exact(&mut [0]).ok();
             })
         };
         let (pool, a, b) = (Pool::new(None), answer_twice(10), answer_twice(20));
         let answers = [&a, &b, &a, &a, &a, &b].map(|it| ask(&pool, it, 1, AMPLE).ok());
         let expected = [Some(10), Some(20), Some(10), None, Some(11), Some(20)];
         assert_eq!(answers, expected);
+    }
+
+    #[test]
+    fn a_connection_that_was_closed_while_it_rested_is_passed_over() {
+        let (tell, told) = std::sync::mpsc::channel();
+        let server = server(Duration::ZERO, move |mut client, number| {
+            client.read_exact(&mut [0]).unwrap();
+            client.write_all(&[number]).unwrap();
+            drop(client);
+            tell.send(()).unwrap();
+        });
+        let pool = Pool::new(None);
+        for number in 0..3 {
+            assert_eq!(ask(&pool, &server, 1, AMPLE).unwrap(), number);
+            told.recv_timeout(Duration::from_secs(30)).unwrap();
+            std::thread::sleep(LONG_REST);
+        }
     }
 
     #[test]

@@ -20,7 +20,8 @@ struct Http2 {
 }
 
 impl Link for Http2 {
-    const IDLE_LIFE: Duration = Duration::MAX;
+    /// After a minute the filer sends a ping, which nobody would answer.
+    const IDLE_LIFE: Duration = Duration::from_secs(45);
 
     async fn handshake(
         stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,

@@ -63,6 +63,11 @@ impl Socket {
         self.0.awaited.lock().contains(PollFlags::OUT)
     }
 
+    pub fn is_closed(&self) -> bool {
+        let mut watched = [PollFd::new(&self.0.stream, PollFlags::RDHUP)];
+        poll(&mut watched, Some(&Timespec::default())) != Ok(0)
+    }
+
     /// Whether it is worth polling again.
     pub fn is_ready_within(&self, span: Duration) -> io::Result<bool> {
         let mut awaited = self.0.awaited.lock();
