@@ -24,9 +24,13 @@ class Cluster:
         self.filer_url = f"http://127.0.0.1:{self.filer_port}"
         self.s3_url = f"http://127.0.0.1:{self.s3_port}"
         stack.callback(self._remove_sockets)
+        self._start_server()
+        self.start_filer()
+
+    def _start_server(self) -> None:
         self.server = self._start(
             "server",
-            f"-dir={home}",
+            f"-dir={self.home}",
             f"-master.port={self.master_port}",
             "-master.peers=none",
             "-master.telemetry=false",
@@ -36,7 +40,13 @@ class Cluster:
             "-volume.minFreeSpace=0",
             "-volume.preStopSeconds=0",
         )
-        self.start_filer()
+
+    def move_volume_server(self) -> None:
+        """Starts it again on the same data, at another address."""
+        self.server.kill()
+        self.server.wait(30)
+        self.volume_port = self.s3_port + 1
+        self._start_server()
 
     def _start(self, command: str, *flags: str) -> subprocess.Popen[Any]:
         log = self._stack.enter_context((self.home / f"{command}.log").open("a"))
@@ -44,7 +54,7 @@ class Cluster:
         return self._stack.enter_context(background(*argv, cwd=self.home, stdout=log, stderr=log))
 
     def _remove_sockets(self) -> None:
-        for port in range(self.master_port, self.s3_port + 1):
+        for port in range(self.master_port, self.s3_port + 2):
             for number in (port, port + 10_000):
                 for leftover in Path("/tmp").glob(f"seaweedfs-*-{number}.sock"):
                     leftover.unlink(missing_ok=True)

@@ -85,8 +85,8 @@ impl Volumes {
         let unsynced = std::mem::take(&mut *self.unsynced.lock());
         let mut unsynced = unsynced.into_iter();
         let mut spares = Vec::new();
-        while let Some((volume, slot)) = unsynced.next() {
-            if let Err(error) = self.patience.persist(|| self.sync_volume(&slot)) {
+        while let Some((volume, mut slot)) = unsynced.next() {
+            if let Err(error) = self.patience.persist(|| self.sync_volume(&mut slot)) {
                 // Or the next `fsync` would succeed without them.
                 self.unsynced
                     .lock()
@@ -104,7 +104,7 @@ impl Volumes {
         Ok(())
     }
 
-    fn sync_volume(&self, spare: &Slot) -> Attempt<()> {
+    fn sync_volume(&self, spare: &mut Slot) -> Attempt<()> {
         // Different each time, since the server skips writing an identical blob.
         let blob = Bytes::from_owner(fastrand::u64(..).to_le_bytes());
         match self.http.put(spare, &blob, true, &|| {}) {
@@ -114,8 +114,21 @@ impl Volumes {
             {
                 Ok(())
             }
-            outcome => outcome,
+            Err(fault) => self.follow_volume(spare).and(Err(fault)),
+            Ok(()) => Ok(()),
         }
+    }
+
+    /// Its server may have come back at another address.
+    fn follow_volume(&self, slot: &mut Slot) -> Attempt<()> {
+        self.servers.lock().remove(&slot.base.volume);
+        let servers = self.servers(slot.base.volume)?;
+        if let [first, ..] = &servers[..]
+            && servers.iter().all(|it| **it != *slot.server)
+        {
+            slot.server = first.as_str().into();
+        }
+        Ok(())
     }
 
     /// A range of the chunk's data, or `ESTALE` if the blob has been deleted. `even_deleted` finds
