@@ -9,9 +9,11 @@ import subprocess
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
-from harness import background, eventually, run, sh
+from harness import background, eventually, run, seaweed, sh
+from harness.drive import drive
 from harness.ledger import Ledger
 from harness.seaweed_link import MISHAPS
 
@@ -266,3 +268,26 @@ def test_calls_that_get_no_answer_are_made_again_and_do_no_harm_later(remote, co
         list(pool.map(write, cases))
     assert sh("sleep 0.3; cat */f", remote.mount()) == "old+1+2" * len(cases)
     count_faults(len(cases))
+
+
+def test_a_sync_follows_a_volume_to_its_new_address(scratch):
+    with (
+        seaweed.cluster(scratch / "cluster") as cluster,
+        drive(cluster.ready().store, scratch / "m") as mount,
+    ):
+        (mount.path / "closed").write_text("not synced")
+        cluster.move_volume_server()
+        url = f"{cluster.filer_url}/buckets/drv-data/closed"
+        eventually(lambda: httpx.get(url, trust_env=False, timeout=60).is_success, 60)
+        sh("echo kept | dd of=synced conv=fsync", mount.path)
+        assert (mount.path / "synced").read_text() == "kept\n"
+
+
+def test_a_tree_of_many_directories_is_renamed_from_afar(remote):
+    host = remote.host()
+    near, far = remote.mount(), remote.mount(host=host)
+    sh("mkdir -p old/{1..600}; echo deep >old/300/file", near)
+    host.fault("delay", 0.01)
+    (far / "old").rename(far / "new")
+    assert os.listdir(near) == ["new"] and len(os.listdir(near / "new")) == 600
+    assert (near / "new/300/file").read_text() == "deep\n"

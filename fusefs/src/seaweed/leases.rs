@@ -9,6 +9,7 @@ mod turn;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -26,6 +27,8 @@ const RENEW_AFTER: Duration = Duration::from_secs(2);
 const LONGEST_HOLD: Duration = Duration::from_millis(400);
 /// Unborn files that the filer has not taken by then are given up; their `close` reports it.
 const ABANDON_AFTER: Duration = Duration::from_secs(40);
+const LEASES_PER_TENDER: usize = 16;
+const MOST_TENDERS: usize = 32;
 
 struct Lease {
     /// A thread of this mount is using it.
@@ -194,22 +197,37 @@ impl Leases {
         self.tend(Instant::now() + TERM);
     }
 
+    /// A rename holds a lease for each directory of its tree. One call after the other, they would
+    /// lapse before their turn.
     fn tend(&self, now: Instant) {
         let names: Vec<_> = self.table.lock().keys().cloned().collect();
-        for name in names {
-            let mut table = self.table.lock();
-            let Some(lease) = table.get_mut(&name) else {
-                continue;
-            };
-            if lease.busy {
-                self.renew(&name, table);
-            } else if lease.idle_until > now {
-                self.wake_keeper_by(lease.idle_until);
-            } else {
-                lease.busy = true;
-                drop(table);
-                Turn::give_up(self, name);
+        let next = AtomicUsize::new(0);
+        let work = || {
+            while let Some(name) = names.get(next.fetch_add(1, Relaxed)) {
+                self.tend_one(name, now);
             }
+        };
+        std::thread::scope(|scope| {
+            for _ in 1..MOST_TENDERS.min(names.len() / LEASES_PER_TENDER) {
+                scope.spawn(work);
+            }
+            work();
+        });
+    }
+
+    fn tend_one(&self, name: &str, now: Instant) {
+        let mut table = self.table.lock();
+        let Some(lease) = table.get_mut(name) else {
+            return;
+        };
+        if lease.busy {
+            self.renew(name, table);
+        } else if lease.idle_until > now {
+            self.wake_keeper_by(lease.idle_until);
+        } else {
+            lease.busy = true;
+            drop(table);
+            Turn::give_up(self, name.into());
         }
     }
 
