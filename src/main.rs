@@ -20,6 +20,7 @@ mod passed;
 mod process;
 mod sandbox;
 mod signals;
+mod start_dir;
 mod state_file;
 mod sys;
 mod terminal;

@@ -45,7 +45,7 @@ impl Environment {
                 .map(|(name, value)| (name, value.clone()))
                 .collect(),
             passed: passed.into(),
-            cwd: std::env::current_dir().unwrap_or_else(|_| "/".into()),
+            cwd: crate::start_dir::PATH.clone(),
             open_files,
         }
     }

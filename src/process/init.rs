@@ -47,5 +47,6 @@ pub fn main() -> io::Result<ExitCode> {
 fn spawn() -> io::Result<Pid> {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("sandkeep").args(std::env::args_os().skip(1));
+    crate::start_dir::pass_to(&mut command);
     Ok(Pid::from_raw(command.spawn()?.id() as i32))
 }

@@ -50,6 +50,7 @@ impl Handover {
         command
             .arg0(arguments.next().unwrap_or_default())
             .args(arguments);
+        crate::start_dir::pass_to(&mut command);
         // The boot file's variables are among those that it inherits.
         command
             .env(VARIABLE, serde_json::to_string(self)?)

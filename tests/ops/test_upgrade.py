@@ -106,6 +106,14 @@ def test_nothing_is_lost_in_two_upgrades(releases, token_flags, scratch, work):
         eventually(lambda: "Z" not in run(*states).stdout)
 
 
+def test_the_working_directory_is_kept_by_its_name(releases, flags, work):
+    (app := work / "app").mkdir()
+    with serve(*flags, cwd=app) as daemon:
+        daemon.sh(f"mv {app} {app}.old; mkdir {app}; echo new >{app}/f")
+        assert upgrade(daemon, releases.publish("v2", release(2)))["status"] == "completed"
+        assert daemon.sh("cat f") == daemon.get("/filesystem/f")["content"] == "new\n"
+
+
 def test_the_tunnel_carries_on(network):
     before = network.routes()
     with network.serve() as daemon, release_server() as releases:

@@ -88,6 +88,7 @@ impl<'a> Children<'a> {
             .arg("serve")
             .args(&self.init.serve)
             .args(self.init.drives.to_args());
+        crate::start_dir::pass_to(&mut daemon);
         let token = self.host.path("token");
         if token.exists() {
             daemon.arg("--auth-token-file").arg(token);
