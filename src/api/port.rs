@@ -37,17 +37,16 @@ pub async fn forward(daemon: &Daemon, mut request: Request) -> ApiResult<Respons
         "x-forwarded-prefix",
         HeaderValue::try_from(&prefix).map_err(ApiError::bad_request)?,
     );
+    let host = headers.get(header::HOST).cloned();
     let mut response = proxy::forward(port.get(), &target, request)
         .await
         .map_err(|error| ApiError::new(StatusCode::BAD_GATEWAY, error))?;
 
     let headers = response.headers_mut();
     if let Some(location) = headers.get_mut(header::LOCATION) {
+        let host = host.as_ref().and_then(|it| it.to_str().ok());
         let target = location.to_str().unwrap_or_default();
-        let path = target
-            .strip_prefix(&format!("http://localhost:{port}"))
-            .unwrap_or(target);
-        if path.starts_with('/') && !path.starts_with("//") {
+        if let Some(path) = own_path(target, port, host) {
             // A server that has heeded `X-Forwarded-Prefix` has put it there already.
             let is_whole = |rest: &&str| rest.is_empty() || rest.starts_with(['/', '?', '#']);
             let path = path.strip_prefix(&prefix).filter(is_whole).unwrap_or(path);
@@ -64,4 +63,14 @@ pub async fn forward(daemon: &Daemon, mut request: Request) -> ApiResult<Respons
         headers.append(header::CONTENT_SECURITY_POLICY, own_origin);
     }
     Ok(response)
+}
+
+/// The path of a redirect by which the server means itself, under its own name or the forwarded one.
+fn own_path<'a>(target: &'a str, port: NonZeroU16, host: Option<&str>) -> Option<&'a str> {
+    if target.starts_with('/') {
+        return Some(target).filter(|it| !it.starts_with("//"));
+    }
+    let rest = (target.strip_prefix("http://")).or_else(|| target.strip_prefix("https://"))?;
+    let (authority, path) = rest.split_at(rest.find('/')?);
+    (authority == format!("localhost:{port}") || Some(authority) == host).then_some(path)
 }

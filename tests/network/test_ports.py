@@ -152,7 +152,13 @@ def test_the_proxy_passes_requests_on_as_they_are(daemon, host):
         assert reply.headers["content-security-policy"].startswith("sandbox ")
         assert daemon.http.put(f"{prefix}/up", content=bytes(30 << 20)).json()["size"] == 30 << 20
         assert daemon.http.get(f"{prefix}/old").headers["location"] == f"{prefix}/new?a=b"
-        for target, seen in [(f"{prefix}/new", f"{prefix}/new"), (f"{prefix}0", f"{prefix * 2}0")]:
+        for target, seen in [
+            (f"{prefix}/new", f"{prefix}/new"),
+            (f"{prefix}0", f"{prefix * 2}0"),
+            (f"{daemon.url}/login", f"{prefix}/login"),
+            (f"http://localhost:{prefix.split('/')[2]}/login", f"{prefix}/login"),
+            ("https://elsewhere.invalid/login",) * 2,
+        ]:
             reply = daemon.http.get(f"{prefix}/old", headers={"Redirect-To": target})
             assert reply.headers["location"] == seen
         with daemon.http.stream("GET", f"{prefix}/stream") as reply:
