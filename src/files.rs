@@ -193,9 +193,8 @@ impl Files {
     /// The same, for a path that is to be deleted. A client whose variable was unset sends one
     /// that names nothing.
     pub fn resolve_doomed(&self, path: PathBuf) -> Result<PathBuf> {
-        if path.is_relative() && path.file_name().is_none() {
-            let refusal =
-                "refusing to delete the working directory, or one above it, without its name";
+        if path.is_relative() && path.file_name().is_none() || path == Path::new("~") {
+            let refusal = "refusing to delete the working directory, or another, without its name";
             return Err(Error::Unfit(refusal.into()));
         }
         Ok(self.resolve(path))

@@ -201,7 +201,10 @@ async fn delete_path(
     FilePath(path): FilePath,
     Query(query): Query<DeleteQuery>,
 ) -> Reply<StatusCode> {
-    let path = daemon.files.locate_in_root(&path)?;
+    let (goes_up, path) = (path.ends_with(".."), daemon.files.locate_in_root(&path)?);
+    if goes_up {
+        return Err(ApiError::bad_request("refusing to delete a path that ends in ..").into());
+    }
     daemon
         .files
         .change(Reach::RootDir, move |it| it.remove(&path, query.recursive))
@@ -239,6 +242,7 @@ async fn move_or_copy(
     }
     let locate = |path: PathBuf| daemon.files.locate_in_root(&path);
     let source = locate(FilePath::decode(source)?)?;
+    let has_slash = query.destination.ends_with('/');
     let target = locate(checked_path(query.destination.into())?)?;
     let overwrite = if query.overwrite {
         Overwrite::Files
@@ -246,12 +250,13 @@ async fn move_or_copy(
         Overwrite::Never
     };
     let is_move = action == "move";
-    let transfer = daemon
-        .files
-        .change(Reach::RootDir, move |scope| match is_move {
+    let transfer = daemon.files.change(Reach::RootDir, move |scope| {
+        let target = scope.target(&source, target, has_slash);
+        match is_move {
             true => scope.rename(&source, &target, overwrite),
             false => scope.copy(&source, &target, overwrite),
-        });
+        }
+    });
     transfer.await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -28,10 +28,18 @@ pub enum Overwrite {
 
 impl Scope<'_> {
     /// Where `cp -r` would put `source`: inside `destination` if that is a directory.
-    pub fn placement(&self, source: &Path, destination: &Path) -> PathBuf {
-        match (self.open_dir(destination), source.file_name()) {
+    pub fn placement(&self, source: &Path, destination: PathBuf, has_slash: bool) -> PathBuf {
+        match (self.open_dir(&destination), source.file_name()) {
             (Ok(_), Some(name)) => destination.join(name),
-            _ => destination.into(),
+            _ => self.target(source, destination, has_slash),
+        }
+    }
+
+    /// A destination that was written with a final slash is a directory, so a file goes inside it.
+    pub fn target(&self, source: &Path, destination: PathBuf, has_slash: bool) -> PathBuf {
+        match (self.stat_link(source), source.file_name()) {
+            (Ok(meta), Some(name)) if has_slash && !meta.is_dir() => destination.join(name),
+            _ => destination,
         }
     }
 
@@ -203,6 +211,10 @@ impl Scope<'_> {
     ) -> Result<()> {
         let copy = self.open(target, OFlags::PATH | OFlags::NOFOLLOW)?;
         let mut mode = meta.mode & 0o1777;
+        if meta.is_dir() {
+            // It has the setgid bit if the directory above it passes its group on.
+            mode |= Meta::of(&copy).at(target)?.mode & 0o2000;
+        }
         if is_move {
             let (uid, gid) = (Uid::from_raw(meta.uid), Gid::from_raw(meta.gid));
             if chownat(&copy, "", Some(uid), Some(gid), AtFlags::EMPTY_PATH).is_ok() {

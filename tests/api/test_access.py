@@ -231,3 +231,11 @@ def test_it_serves_without_root(jail):
         ok(daemon.http.put("/v1/files/f", content=b"hi"))
         ok(daemon.http.post("/filesystem-multipart/initiate//tmp/f"))
         assert daemon.sh("cat /home/agent/f; id -u") == "hi1000\n"
+
+
+def test_a_new_root_directory_is_within_the_users_reach_whatever_the_umask(jail):
+    _, options = jail
+    options["prefix"] = ("sh", "-c", 'umask 077; exec "$@"', "sh", *options["prefix"])
+    with serve("--user", "agent", "--root-dir", "/srv/work", **options) as daemon:
+        ok(daemon.http.put("/v1/files/f", content=b"written"))
+        assert daemon.sh("cat /srv/work/f") == "written"

@@ -359,7 +359,14 @@ def test_delete(daemon, work):
     assert sh("find . -mindepth 1", work).split() == ["./keep", "./keep/k"]
     refused(daemon.http.delete("/filesystem/d"), 404)
     refused(daemon.http.delete("/filesystem/?recursive=true"), 422, "working directory")
+    refused(daemon.http.delete("/v1/files/keep%2F..?recursive=true"), 400, "ends in ..")
     assert (work / "keep/k").exists()
+
+
+def test_the_home_directory_is_not_deleted_for_want_of_a_name(flags, work):
+    with serve(*flags, env={"HOME": work}) as daemon:
+        refused(daemon.http.delete("/filesystem/~%2F?recursive=true"), 422, "without its name")
+    assert work.exists()
 
 
 def test_delete_enters_no_other_mount(daemon, work):
@@ -450,13 +457,22 @@ def test_recursive_tree(daemon, work):
         refused(daemon.http.get(f"{route}?recursive=true&{option}"), 400)
 
 
+def test_a_destination_with_a_final_slash_is_a_directory(daemon, work):
+    sh("echo a >a; echo b >b", work)
+    for name in "ab":
+        ok(daemon.http.post("/filesystem-copy", json={"source": name, "destination": "copied/"}))
+        ok(daemon.http.post(f"/v1/files/{name}:move?destination=moved/&overwrite=true"))
+    assert sh("cat copied/a copied/b moved/a moved/b", work).split() == list("abab")
+
+
 def test_copy_places_files_as_cp_does(daemon, work):
     prepare = """mkdir -p src/ro/deep into merge/src/ro; echo 1 >src/f; echo 2 >src/ro/deep/g; chmod 755 src/f
         ln -s f src/link; mkfifo src/q; chmod 555 src/ro; echo old >merge/src/f; touch merge/src/own; echo old >old
-        ln -s src/ro alias; mkdir other"""
+        ln -s src/ro alias; mkdir other; mkdir -m 2775 team"""
     pairs = [
         ("src", "new"),
         ("src", "into"),
+        ("src", "team"),
         ("src", "merge"),
         ("src/f", "old"),
         ("src/link", "l"),

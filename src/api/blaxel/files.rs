@@ -283,11 +283,16 @@ async fn copy(
         Overwrite::Merge
     };
     let copies_contents = request.source == "." || request.source.ends_with("/.");
+    let has_slash = request.destination.ends_with('/');
     let copying = daemon
         .files
         .change(Reach::Anywhere, move |scope| match copies_contents {
             true => scope.copy_contents(&source, &destination, overwrite),
-            false => scope.copy(&source, &scope.placement(&source, &destination), overwrite),
+            false => scope.copy(
+                &source,
+                &scope.placement(&source, destination, has_slash),
+                overwrite,
+            ),
         });
     copying.await.map_err(|error| match error {
         _ if error.errno() == Some(Errno::EXIST) => {
