@@ -207,7 +207,7 @@ impl Store for Seaweed {
     fn sync_all(&self) -> Result<()> {
         self.client
             .commit_all(false)
-            .and_then(|()| self.client.transfers.volumes.sync())
+            .and_then(|()| self.client.transfers.volumes.sync(|_| true))
     }
 
     fn open_listing(&self, node: Node) -> Result<Listing> {

@@ -6,8 +6,10 @@ import os
 import re
 import shutil
 import subprocess
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import httpx
 import pytest
@@ -208,6 +210,30 @@ def test_fsync_keeps_failing_until_the_volume_has_been_synced(remote, count_faul
         host.fault("none")
         os.fsync(file.fileno())
     count_faults()
+
+
+def test_a_volume_that_cannot_be_synced_fails_no_other_file(remote):
+    host = remote.host()
+    mount = remote.mount(host=host)
+    (mount / "earlier").write_text("closed without a sync")
+    host.fault("refuse-uploads")
+    sh("dd of=empty conv=fsync </dev/null", mount)
+    host.fault("none")
+
+
+def test_many_locks_are_kept_from_afar(remote):
+    host = remote.host()
+    near, far = remote.mount(), remote.mount(host=host)
+    with ExitStack() as stack:
+        for number in range(300):
+            fcntl.flock(stack.enter_context(open(far / str(number), "w")), fcntl.LOCK_EX)
+        host.fault("delay", 0.04)
+        # Longer than a lock lasts unless it is renewed.
+        time.sleep(22)
+        for number in range(0, 300, 10):
+            with open(near / str(number)) as file, pytest.raises(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        host.fault("none")
 
 
 def test_fsync_reaches_the_disk_also_for_what_was_closed_earlier(remote):

@@ -1,5 +1,6 @@
 //! Brings a file's changes to the filer: first the data, then, under a lease, the entry.
 
+use std::sync::OnceLock;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -11,6 +12,7 @@ use super::inode::Inode;
 use super::leases::Turn;
 use super::proto::{Chunk, Entry};
 use super::retry::Attempt;
+use super::workers;
 use crate::store::{Errno, Result};
 
 /// How long the news of another mount's rename may take to arrive.
@@ -52,7 +54,7 @@ impl Client {
         let mut sent = false;
         let stored = content.upload_all(durable, &self.transfers).and_then(|()| {
             if durable {
-                self.transfers.volumes.sync()?;
+                self.transfers.volumes.sync_those_of(content.uploaded())?;
             }
             self.check_locks(inode.node)?;
             self.update(inode, |entry, in_doubt| {
@@ -196,9 +198,12 @@ impl Client {
                 _ => Ok(()),
             })
         };
-        writers
-            .iter()
-            .map(|inode| commit(inode))
-            .fold(Ok(()), Result::and)
+        let failure = OnceLock::new();
+        workers::for_each(&writers, |inode| {
+            if let Err(error) = commit(inode) {
+                failure.get_or_init(|| error);
+            }
+        });
+        failure.into_inner().map_or(Ok(()), Err)
     }
 }

@@ -242,6 +242,10 @@ impl Content {
         self.await_uploads().map(|()| self.add_uploaded(last))
     }
 
+    pub fn uploaded(&self) -> &[Chunk] {
+        &self.pending.uploaded
+    }
+
     /// Whether an earlier attempt at this commit got through.
     pub fn has_landed_in(&self, entry: &Entry, cache: &Cache) -> Result<bool> {
         let Some(last) = self.pending.uploaded.last() else {

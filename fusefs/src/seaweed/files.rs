@@ -97,10 +97,14 @@ impl Client {
             })?;
         }
         if durable {
-            self.transfers.volumes.sync()
-        } else {
-            Ok(())
+            // It may have been written before, and closed without a sync.
+            let chunks = self.with_content(&file.inode, |content| {
+                let stored = self.transfers.cache.resolve(&content.base.chunks)?;
+                Result::Ok([&stored, content.uploaded()].concat())
+            })?;
+            self.transfers.volumes.sync_those_of(&chunks)?;
         }
+        Ok(())
     }
 
     pub fn release(&self, file: &File) {

@@ -9,7 +9,6 @@ mod turn;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -18,6 +17,7 @@ pub use self::turn::Turn;
 use super::filer::{Filer, Place};
 use super::proto::Entry;
 use super::retry::{Attempt, Fault};
+use super::workers;
 use crate::store::Result;
 
 /// How long a mount that has died or been cut off can hold up others.
@@ -27,8 +27,6 @@ const RENEW_AFTER: Duration = Duration::from_secs(2);
 const LONGEST_HOLD: Duration = Duration::from_millis(400);
 /// Unborn files that the filer has not taken by then are given up; their `close` reports it.
 const ABANDON_AFTER: Duration = Duration::from_secs(40);
-const LEASES_PER_TENDER: usize = 16;
-const MOST_TENDERS: usize = 32;
 
 struct Lease {
     /// A thread of this mount is using it.
@@ -197,22 +195,10 @@ impl Leases {
         self.tend(Instant::now() + TERM);
     }
 
-    /// A rename holds a lease for each directory of its tree. One call after the other, they would
-    /// lapse before their turn.
     fn tend(&self, now: Instant) {
+        // A rename holds one for each directory of its tree.
         let names: Vec<_> = self.table.lock().keys().cloned().collect();
-        let next = AtomicUsize::new(0);
-        let work = || {
-            while let Some(name) = names.get(next.fetch_add(1, Relaxed)) {
-                self.tend_one(name, now);
-            }
-        };
-        std::thread::scope(|scope| {
-            for _ in 1..MOST_TENDERS.min(names.len() / LEASES_PER_TENDER) {
-                scope.spawn(work);
-            }
-            work();
-        });
+        workers::for_each(&names, |name| self.tend_one(name, now));
     }
 
     fn tend_one(&self, name: &str, now: Instant) {

@@ -12,6 +12,7 @@ use super::client::Client;
 use super::files::File;
 use super::lock_table::{Held, Row, Table, replaced};
 use super::retry::Attempt;
+use super::workers;
 use crate::store::{Errno, Lock, LockMode, Node, Result};
 
 const TERM: Duration = Duration::from_secs(20);
@@ -177,9 +178,7 @@ impl Client {
             .filter(|(_, held)| is_due(held))
             .map(|(&node, _)| node)
             .collect();
-        for node in due {
-            // A failure is logged, and the next commit tries again.
-            let _ = self.rewrite_table(node, None);
-        }
+        // A failure is logged, and the next commit tries again.
+        workers::for_each(&due, |&node| _ = self.rewrite_table(node, None));
     }
 }

@@ -1,7 +1,7 @@
 //! Storing and fetching blobs, with retries, at whichever server has their volume.
 
 use std::cell::LazyCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -78,11 +78,17 @@ impl Volumes {
         Ok(chunk)
     }
 
-    /// Brings every blob uploaded so far to stable storage. A volume is one file, and the only
+    /// Only their volumes, so that a lost server fails no file that has nothing on it.
+    pub fn sync_those_of(&self, chunks: &[Chunk]) -> Result<()> {
+        let volumes: HashSet<_> = chunks.iter().map(|chunk| chunk.id().volume).collect();
+        self.sync(|volume| volumes.contains(&volume))
+    }
+
+    /// Brings the blobs uploaded so far to stable storage. A volume is one file, and the only
     /// way to have it synced is a durable upload, so each gets a tiny blob that is then discarded.
-    pub fn sync(&self) -> Result<()> {
+    pub fn sync(&self, is_wanted: impl Fn(u32) -> bool) -> Result<()> {
         let _one_at_a_time = self.syncing.lock();
-        let unsynced = std::mem::take(&mut *self.unsynced.lock());
+        let unsynced = Vec::from_iter(self.unsynced.lock().extract_if(|&it, _| is_wanted(it)));
         let mut unsynced = unsynced.into_iter();
         let mut spares = Vec::new();
         while let Some((volume, mut slot)) = unsynced.next() {

@@ -1,5 +1,6 @@
-//! A few threads for transfers that run beside the request that caused them.
+//! Threads for calls that run beside one another, or beside the request that caused them.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::sync::{Arc, OnceLock};
 use std::thread;
@@ -45,4 +46,19 @@ impl Workers {
     pub fn offer(&self, job: impl FnOnce() + Send + 'static) {
         let _ = self.queue().try_send(Box::new(job));
     }
+}
+
+/// For work that waits on the network and has a deadline: one call after the other, a large number
+/// would miss it. A few are done on the caller's thread alone.
+pub fn for_each<T: Sync>(items: &[T], work: impl Fn(&T) + Sync) {
+    const ITEMS_PER_THREAD: usize = 16;
+    const MOST_THREADS: usize = 32;
+    let next = AtomicUsize::new(0);
+    let work = || std::iter::from_fn(|| items.get(next.fetch_add(1, Relaxed))).for_each(&work);
+    thread::scope(|scope| {
+        for _ in 1..MOST_THREADS.min(items.len() / ITEMS_PER_THREAD) {
+            scope.spawn(work);
+        }
+        work();
+    });
 }
