@@ -79,7 +79,7 @@ impl Drives {
     pub fn list(&self) -> Vec<Mount> {
         lock(&self.servers)
             .iter()
-            .map(|server| server.mount.clone())
+            .map(Server::current_mount)
             .collect()
     }
 
@@ -189,6 +189,10 @@ impl Drives {
             let _acting = act_as(Some(user))?;
             covered.check_rights_of(user)?;
         }
+        if server.is_covered() {
+            let message = format!("another mount covers the drive at {path}: unmount that first");
+            return Err(Error::Conflict(message));
+        }
         // A store that cannot be reached must not make the mount permanent.
         let flushed = server.flush();
         let _changing = self.changing.take(server.real_path);
@@ -230,12 +234,21 @@ impl Drives {
         if !lock(&self.servers).contains(server) {
             return Ok(());
         }
-        match server.point() {
-            Some(point) => self.start(server.mount.clone(), point, Some(server)),
-            None => {
-                self.forget(server);
-                Ok(())
-            }
+        let others = lock(&self.servers).clone();
+        if (others.iter()).any(|outer| server.lies_in(outer) && !outer.process.is_alive()) {
+            return Err(anyhow::anyhow!("it lies in another that is dead").into());
         }
+        let Some(point) = server.point() else {
+            self.forget(server);
+            return Ok(());
+        };
+        self.start(server.mount.clone(), point, Some(server))?;
+        // The dead mount has taken with it those that were made inside it.
+        let later = others.iter().skip_while(|it| *it != server);
+        for inner in later.filter(|it| it.lies_in(server)) {
+            let point = Point::create(&inner.mount.mount_path)?;
+            self.start(inner.mount.clone(), point, Some(inner))?;
+        }
+        Ok(())
     }
 }

@@ -6,6 +6,7 @@ mod claim;
 mod cli;
 mod codegen;
 mod daemon;
+mod directories;
 mod drives;
 mod duration;
 mod files;

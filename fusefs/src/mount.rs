@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
+use std::process::Command;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -139,6 +140,11 @@ fn mount_through_helper<S: Store>(
     ]);
     // The helper needs it too, and would not say so.
     open_device()?;
+    if table::is_dead_at(target) {
+        let mut helper = Command::new("fusermount3");
+        // If this fails, so does the mount.
+        helper.args(["-uz", "--"]).arg(target).status().ok();
+    }
     let mut session = Session::new(adapter, target, &config).map_err(|cause| {
         io::Error::other(format!("users other than root need fusermount3: {cause}"))
     })?;

@@ -11,6 +11,7 @@ use rustix::fs::{
 };
 
 use super::Error;
+use crate::directories::create_passable;
 use crate::user::User;
 
 /// The servers themselves need these.
@@ -65,7 +66,7 @@ impl Point {
     pub fn create(path: &str) -> Result<Self, Error> {
         let point = match Self::open(Path::new(path)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                fs::create_dir_all(path).and_then(|()| Self::open(Path::new(path)))
+                create_passable(path.as_ref()).and_then(|()| Self::open(Path::new(path)))
             }
             opened => opened,
         };

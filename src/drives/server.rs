@@ -9,6 +9,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, SystemTime};
 
 use anyhow::anyhow;
+use archive::layers::mount_points;
 use archive::link_to;
 use fusefs::Location;
 use rustix::mount::UnmountFlags;
@@ -180,16 +181,40 @@ impl Server {
 
     /// Any dead mount at its path is a dead server's: a replacement may have died there too.
     pub fn is_at(&self, point: &Point) -> bool {
-        point.path == self.real_path
-            && match self.process.is_alive() {
-                true => point.device() == self.device,
-                false => point.is_dead(),
-            }
+        match self.process.is_alive() {
+            true => point.device() == self.device && Some(&point.path) == self.path().as_ref(),
+            false => point.path == self.real_path && point.is_dead(),
+        }
+    }
+
+    /// Where a live server is mounted now: a directory above it may have been renamed.
+    fn path(&self) -> Option<PathBuf> {
+        let table = self.process.is_alive().then(mount_points)?;
+        let own = table.into_iter().filter(|it| it.0 == self.device);
+        own.map(|it| it.1)
+            .min_by_key(|path| *path != self.real_path)
+    }
+
+    pub fn current_mount(&self) -> Mount {
+        let mut mount = self.mount.clone();
+        if let Some(moved) = self.path().filter(|path| *path != self.real_path) {
+            mount.mount_path = moved.to_string_lossy().into();
+        }
+        mount
+    }
+
+    /// Another mount keeps it out of reach.
+    pub fn is_covered(&self) -> bool {
+        self.path().is_some() && self.point().is_none()
+    }
+
+    pub fn lies_in(&self, outer: &Self) -> bool {
+        self.real_path != outer.real_path && self.real_path.starts_with(&outer.real_path)
     }
 
     /// The root of its mount, if that is still in place.
     pub fn point(&self) -> Option<Point> {
-        Point::open(&self.real_path)
+        Point::open(self.path().as_ref().unwrap_or(&self.real_path))
             .ok()
             .filter(|point| self.is_at(point))
     }

@@ -68,12 +68,7 @@ impl Files {
             .ensure_dir(root);
         match (as_user, &self.user) {
             (Err(error), Some(user)) if error.errno() == Some(Errno::ACCESS) => {
-                let missing = Vec::from_iter(root.ancestors().take_while(|it| !it.exists()));
-                std::fs::create_dir_all(root).at(root)?;
-                // Whatever the umask, the user has to get through them.
-                for made in missing {
-                    rustix::fs::chmod(made, Mode::from(0o755)).at(made)?;
-                }
+                crate::directories::create_passable(root).at(root)?;
                 std::os::unix::fs::lchown(root, Some(user.uid), Some(user.gid)).at(root)
             }
             (outcome, _) => outcome.map(drop),

@@ -9,7 +9,7 @@ import pytest
 
 from harness import eventually, mounted, run
 from harness.daemon import ok, refused, serve
-from harness.drive import attach, drive_mounts, server_of
+from harness.drive import attach, drive_mounts, server_of, servers_of
 
 pytestmark = pytest.mark.usefixtures("unmount_leftovers")
 
@@ -163,3 +163,43 @@ def test_a_mount_that_hangs_holds_up_no_other(local):
         finally:
             os.kill(server_of(local.subpath), signal.SIGCONT)
         ok(stuck.result(60))
+
+
+def test_a_drive_inside_another_comes_back_with_it(local):
+    outer, inner = local.scratch / "o", local.scratch / "o/in"
+    with local.daemon() as daemon:
+        ok(attach(daemon, outer, drivePath="/outer"))
+        ok(attach(daemon, inner, drivePath="/inner"))
+        mounts, earlier = daemon.get("/drives/mount"), server_of("/inner")
+        os.kill(server_of("/outer"), signal.SIGKILL)
+        eventually(lambda: set(servers_of("/inner")) - {earlier} and str(inner) in drive_mounts())
+        (inner / "f").write_text("private")
+        assert (local.store / "data/inner/f").read_text() == "private"
+        assert daemon.get("/drives/mount") == mounts
+
+
+def test_a_drive_is_followed_when_a_directory_above_it_is_renamed(local):
+    old, new = local.scratch / "old", local.scratch / "new"
+    with local.daemon() as daemon:
+        ok(attach(daemon, old / "data"))
+        old.rename(new)
+        assert daemon.get("/drives/mount")["mounts"][0]["mountPath"] == f"{new}/data"
+        ok(daemon.http.delete(f"/drives/mount{new}/data"))
+        assert drive_mounts() == []
+
+
+def test_a_covered_drive_is_not_said_to_be_unmounted(local):
+    lower, upper = local.scratch / "p/q", local.scratch / "p"
+    with local.daemon() as daemon:
+        for path in (lower, upper):
+            ok(attach(daemon, path))
+        refused(daemon.http.delete(f"/drives/mount{lower}"), 409, "covers")
+        for path in (upper, lower):
+            ok(daemon.http.delete(f"/drives/mount{path}"))
+        assert drive_mounts() == []
+
+
+def test_the_way_to_a_mount_point_is_open_whatever_the_umask(local):
+    with local.daemon(prefix=("sh", "-c", 'umask 077; exec "$@"', "sh")) as daemon:
+        ok(attach(daemon, local.scratch / "new/shared"))
+        assert (local.scratch / "new").stat().st_mode & 0o777 == 0o755

@@ -112,12 +112,14 @@ def test_bad_arguments_name_their_cause(scratch, arguments, cause):
     assert done.returncode and cause in done.stderr
 
 
-def test_another_user_mounts_through_fusermount(scratch):
+def test_another_user_mounts_through_fusermount_also_over_a_dead_mount(scratch):
     sh(f"install -d -o nobody home; cp {SANDKEEP} .; mknod -m 666 fuse c 10 229", scratch)
     # In a mount namespace of its own, where that user may open the device.
     session = """mount --bind fuse /dev/fuse; cd home
         setpriv --reuid=nobody --regid=nogroup --clear-groups bash -ec '
             coproc ../sandkeep drive mount data m --store store; server=$!
-            read -t 30 -u $COPROC; echo mine >m/f; cat m/f; kill $server; wait $server; ls m'"""
+            read -t 30 -u $COPROC; echo mine >m/f; kill -9 $server; wait $server || true
+            coproc ../sandkeep drive mount data m --store store; server=$!
+            read -t 30 -u $COPROC; cat m/f; kill $server; wait $server; ls m'"""
     assert run("unshare", "-m", "sh", "-ec", session, cwd=scratch).stdout == "mine\n"
     assert (scratch / "home/store/data/f").read_text() == "mine\n"

@@ -114,6 +114,10 @@ pub fn is_dead_mount(fd: impl AsFd) -> bool {
     matches!(answer, Err(Errno::NOTCONN | Errno::CONNABORTED))
 }
 
+pub fn is_dead_at(path: &Path) -> bool {
+    locate(path, OFlags::empty()).is_ok_and(is_dead_mount)
+}
+
 /// Uncovers what lies under the dead mounts at a path.
 pub fn remove_dead_mounts(path: &Path) {
     while let Ok(point) = locate(path, OFlags::NOFOLLOW)
