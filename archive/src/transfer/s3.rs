@@ -67,7 +67,9 @@ impl Object {
         } else {
             UrlStyle::VirtualHost
         };
-        let endpoint = custom.unwrap_or_else(|| format!("https://s3.{region}.amazonaws.com"));
+        let country = if region.starts_with("cn-") { ".cn" } else { "" };
+        let endpoint =
+            custom.unwrap_or_else(|| format!("https://s3.{region}.amazonaws.com{country}"));
         let endpoint = Url::parse(&endpoint)
             .map_err(|error| invalid(&format_args!("AWS_ENDPOINT_URL: {error}")))?;
         let bucket = Bucket::new(endpoint, style, bucket.to_owned(), region.clone())
