@@ -1,9 +1,14 @@
 //! The paths that are neither saved nor restored, with everything under them.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Mode, OFlags, ResolveFlags, open, openat2};
 
 use crate::path::{is_within, normalize, split};
-use crate::{Error, Result};
+use crate::{Error, Result, link_to};
 
 /// What the platform supplies to each sandbox, and the archive's own members.
 const DEFAULT: &[&str] = &[
@@ -49,6 +54,18 @@ impl Excludes {
         Ok(())
     }
 
+    /// The same, and also the path that it comes to where it leads through symlinks of `root`.
+    /// Its last name is not followed.
+    pub fn add_within(&mut self, root: &Path, path: &[u8]) -> Result<()> {
+        self.add(path)?;
+        let path = Path::new(OsStr::from_bytes(path));
+        let resolved = |above| Some(real_path(root, above)?.join(path.strip_prefix(above).ok()?));
+        match path.ancestors().skip(1).find_map(resolved) {
+            Some(real) => self.add(real.as_os_str().as_bytes()),
+            None => Ok(()),
+        }
+    }
+
     /// The names excluded directly in the directory `parent`.
     pub(crate) fn names_in<'a>(&'a self, parent: &[u8]) -> Vec<&'a [u8]> {
         let split = self.0.iter().map(|path| split(path));
@@ -73,4 +90,14 @@ impl Excludes {
             .map(|path| String::from_utf8_lossy(path).into_owned())
             .collect()
     }
+}
+
+/// Of a directory under `root`, as a program whose root that is would find it.
+fn real_path(root: &Path, directory: &Path) -> Option<PathBuf> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let root = open(root, flags, Mode::empty()).ok()?;
+    let within = ResolveFlags::IN_ROOT | ResolveFlags::NO_XDEV;
+    let found = openat2(&root, directory, flags, Mode::empty(), within).ok()?;
+    let [root, found] = [root, found].map(|it| link_to(&it).read_link().ok());
+    Some(found?.strip_prefix(root?).ok()?.into())
 }

@@ -90,7 +90,7 @@ impl Restore {
         let progress = &self.progress;
         let (manifest, processes) = match self.input {
             Input::Indexed(mut chain) => {
-                indexed::admit(&mut chain.tree, target)?;
+                indexed::admit(&mut chain.tree, target);
                 progress.total.add(chain.size());
                 // Of a longer chain, the blocks that later archives have replaced are passed over.
                 indexed::apply(

@@ -8,18 +8,24 @@ use archive::Excludes;
 
 use super::{ROOT, Result, freeze};
 
-/// The default exclusions, the daemon's own state, and `more`.
-pub fn excludes(more: &[impl AsRef<std::ffi::OsStr>]) -> archive::Result<Excludes> {
+/// The archive's own defaults, and the daemon's state.
+pub(super) fn usual() -> archive::Result<Excludes> {
     let mut excludes = Excludes::default();
     excludes.add(b"var/lib/sandkeep/uploads")?;
+    Ok(excludes)
+}
+
+/// Those, and `more` of `root`.
+pub fn excludes(root: &Path, more: &[impl AsRef<std::ffi::OsStr>]) -> archive::Result<Excludes> {
+    let mut excludes = usual()?;
     more.iter()
-        .try_for_each(|path| excludes.add(path.as_ref().as_bytes()))?;
+        .try_for_each(|path| excludes.add_within(root, path.as_ref().as_bytes()))?;
     Ok(excludes)
 }
 
 /// Those, and this program where it lies on the root: an archive must not bring back an old daemon.
 pub(super) fn daemon_excludes(more: &[String]) -> Result<Excludes> {
-    let mut excludes = excludes(more)?;
+    let mut excludes = excludes(ROOT.as_ref(), more)?;
     if let Some(path) = installed_program() {
         let path = path.as_os_str().as_bytes();
         excludes.add(path.strip_suffix(b" (deleted)").unwrap_or(path))?;

@@ -11,12 +11,12 @@
 mod assemble;
 pub mod init;
 pub mod lazy;
+mod run_dir;
 mod state;
 
 use std::ffi::OsString;
-use std::fs::Permissions;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
@@ -26,8 +26,7 @@ use std::time::Duration;
 use crate::signals::Signals;
 use anyhow::Context;
 use archive::export::Extras;
-use archive::layers::{isolate, new_mount};
-use archive::link_to;
+use archive::layers::isolate;
 use archive::{Excludes, Layers};
 pub use assemble::Recipe;
 use nix::sched::{CloneFlags, unshare};
@@ -43,8 +42,6 @@ const STORE: &str = "/run/sandkeep/store";
 /// Where a private mount namespace puts a mount that needs a name for a moment. A host may have no
 /// `/tmp`, but every `/proc` has this folder.
 const SCRATCH: &str = "/proc/fs";
-/// The sandbox shares the host's network, so it gets copies of these.
-const NETWORK_FILES: [&str; 3] = ["hostname", "hosts", "resolv.conf"];
 
 /// A sandbox that is ready to be entered.
 pub struct Assembled {
@@ -56,7 +53,7 @@ pub struct Assembled {
     /// The tmpfs that becomes `/run`.
     run: OwnedFd,
     host: Host,
-    _state: Option<state::State>,
+    state: Option<state::State>,
     _lazy: Option<lazy::Server>,
 }
 
@@ -75,20 +72,6 @@ pub struct Launch {
 fn link_for_others(fd: impl AsFd) -> std::io::Result<PathBuf> {
     let own_process = Path::new("/proc").join(std::fs::read_link("/proc/self")?);
     Ok(own_process.join(format!("fd/{}", fd.as_fd().as_raw_fd())))
-}
-
-/// The sandbox's `/run`, with what it needs to know of the host.
-fn make_run(image: &archive::layers::Image) -> anyhow::Result<(OwnedFd, Host)> {
-    let run = new_mount("tmpfs", &[("mode", "755".as_ref())])?;
-    let host = Host::create(&link_to(&run), image)?;
-    for name in NETWORK_FILES {
-        if let Ok(content) = std::fs::read(Path::new("/etc").join(name)) {
-            std::fs::write(host.path(name), content)?;
-            // Whatever the umask, every user resolves names.
-            std::fs::set_permissions(host.path(name), Permissions::from_mode(0o644))?;
-        }
-    }
-    Ok((run, host))
 }
 
 impl Assembled {
@@ -165,6 +148,12 @@ impl Assembled {
         while signals.next(Some(Duration::ZERO))?.is_some() {}
         if let Some(group) = foreground {
             tcsetpgrp(std::io::stdin(), group).ok();
+        }
+        // A full disk must not cost the sandbox its `--save`.
+        if let (Some(state), Ok(Some(workload))) = (&self.state, self.host.workload())
+            && let Err(error) = state.keep(&workload)
+        {
+            eprintln!("sandkeep: {error:#}");
         }
         Ok(exit_code(status.context("cannot start the sandbox")?))
     }

@@ -81,6 +81,19 @@ def test_a_restore_mounts_the_drives_again_before_it_relaunches(request, site, i
         assert daemon.sh("stat -c %u /view/marker; ! touch /view/x") == "7\n"
 
 
+def test_a_state_folder_keeps_the_drives_and_the_processes(site, image):
+    state = ("--state", site.base / "state")
+    with site.run(image, *state) as first:
+        attach(first.daemon)
+        first.daemon.sh("echo mounted >/work/marker")
+        first.daemon.start(WORKER, name="worker")
+        eventually(lambda: first.daemon.run("test -e /up")["exitCode"] == 0)
+    argv = ("run", "--image", image, *state, "--store", site.base / "store")
+    assert sandkeep(*argv, "cat", "/work/marker").stdout == "mounted\n"
+    with site.run(image, *state) as third:
+        eventually(lambda: third.daemon.sh("cat /starts") == "mounted\n" * 2)
+
+
 def test_a_store_on_the_own_root_is_saved_with_it(site, image, s3):
     with site.box(image).serve() as daemon:
         attach(daemon)

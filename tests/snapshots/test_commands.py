@@ -252,6 +252,39 @@ def test_an_archive_in_the_root_is_left_out_of_itself(site):
     assert "self.tar" not in sandkeep("inspect", sandbox.root / "self.tar", "--list").stdout
 
 
+def test_an_exclusion_holds_through_symlinks(site):
+    sandbox = site.overlay(site.tree("mkdir -p data/home; ln -s /data/home home"))
+    sandbox.sh("mkdir data/home/me; echo secret | tee data/home/me/key >data/home/me/notes")
+    archive, target = site.base / "a.tar", site.overlay(sandbox.lower)
+    sandkeep("export", sandbox.root, archive, "--exclude", "/home/me/key")
+    sandkeep("restore", archive, target.root)
+    assert os.listdir(target.root / "data/home/me") == ["notes"]
+    target.sh("rm -r data/home/me")
+    sandkeep("restore", archive, target.root, "--exclude", "home/me/notes")
+    assert os.listdir(target.root / "data/home/me") == []
+
+
+def test_a_file_is_restored_under_those_of_its_names_that_are_not_excluded(site):
+    sandbox, archive = site.overlay(site.tree()), site.base / "a.tar"
+    sandbox.sh("mkdir cache project; seq 300000 >cache/f; ln cache/f project/g; ln cache/f z")
+    sandkeep("export", sandbox.root, archive)
+    target = site.overlay(sandbox.lower)
+    sandkeep("restore", archive, target.root, "--exclude", "cache")
+    assert (
+        target.sh("ls; stat -c %h z; test z -ef project/g").split()
+        == "project untouched z 2".split()
+    )
+    assert (target.root / "z").read_text() == (sandbox.root / "z").read_text()
+
+
+def test_run_has_the_directories_of_the_images_run(site):
+    layout = "mkdir -p run/db/deep; mkdir -m 1777 run/lock; chown 7:8 run/db; touch run/db/pid"
+    shown = inside(
+        site.tree(layout, busybox=True), "ls /run/db; stat -c %a/%u/%g /run/lock /run/db"
+    )
+    assert shown.stdout.split() == ["deep", "1777/0/0", "755/7/8"]
+
+
 def test_errors_say_what_to_do(site):
     image, archive = site.tree("seq 9 >file"), site.base / "a.tar"
     sandbox = site.overlay(image)

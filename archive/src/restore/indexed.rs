@@ -12,10 +12,10 @@ use super::target::{Directory, NewFile, Target};
 use crate::error::Context;
 use crate::path::printable;
 use crate::tree::{Change, Entry, Paths, Tree};
-use crate::{Archive, Error, Progress, Result, workers};
+use crate::{Archive, Progress, Result, workers};
 
 /// Drops the entries that the target excludes.
-pub(super) fn admit(tree: &mut Tree, target: &Target) -> Result<()> {
+pub(super) fn admit(tree: &mut Tree, target: &Target) {
     let mut paths = Paths::new(tree);
     let mut admitted = vec![true; tree.entries.len()];
     let mut in_doubt = vec![false; tree.entries.len()];
@@ -26,23 +26,33 @@ pub(super) fn admit(tree: &mut Tree, target: &Target) -> Result<()> {
             (admitted[at], in_doubt[at]) = (target.admits(path), target.excludes.touches(path));
         }
     }
-    let dangles = |at: &usize| {
-        admitted[*at]
-            && tree.entries[*at]
-                .rare()
-                .link_to
-                .is_some_and(|first| !admitted[first as usize])
-    };
-    if let Some(at) = (0..admitted.len()).find(dangles) {
-        return Err(Error::refuse(
-            &tree.path(at),
-            "is a hard link to an excluded path",
-        ));
-    }
     if admitted.contains(&false) {
+        relink(tree, &admitted);
         tree.retain(admitted);
     }
-    Ok(())
+}
+
+/// Where a file's first name is not `admitted`, the next one that is takes over its data.
+fn relink(tree: &mut Tree, admitted: &[bool]) {
+    let mut heirs = HashMap::new();
+    for at in (0..admitted.len()).filter(|&at| admitted[at]) {
+        let first = tree.entries[at].rare().link_to;
+        let Some(first) = first.filter(|&first| !admitted[first as usize]) else {
+            continue;
+        };
+        let heir = *heirs.entry(first).or_insert(at);
+        let (file, link) = (tree.entries[first as usize].clone(), &mut tree.entries[at]);
+        if heir == at {
+            *link = Entry {
+                parent: link.parent,
+                name: std::mem::take(&mut link.name),
+                change: link.change,
+                ..file
+            };
+        } else {
+            link.rare.get_or_insert_default().link_to = Some(heir as u32);
+        }
+    }
 }
 
 /// `archives` hold the data of `tree`, oldest first. With `read_all`, the blocks that hold none of

@@ -18,7 +18,7 @@ const LONGEST_REDIRECT: usize = 2000;
 pub fn prepare_layer(chain: &mut Chain, upper: OwnedFd, excludes: Excludes) -> Result<()> {
     let target = Target::mounted(upper, excludes);
     support::check(&chain.tree, &target, true)?;
-    indexed::admit(&mut chain.tree, &target)?;
+    indexed::admit(&mut chain.tree, &target);
     let tree = &mut chain.tree;
     let mut linked = vec![false; tree.entries.len()];
     for (at, entry) in tree.entries.iter_mut().enumerate() {

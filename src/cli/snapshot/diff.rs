@@ -29,7 +29,7 @@ impl Root {
     pub fn open(&self) -> archive::Result<(Layers, Excludes)> {
         Ok((
             sandbox::find_layers(&self.path, self.image.as_deref())?,
-            sandbox::excludes(&self.exclude)?,
+            sandbox::excludes(&self.path, &self.exclude)?,
         ))
     }
 }

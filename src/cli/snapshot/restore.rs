@@ -30,7 +30,7 @@ pub struct Restore {
 
 impl Restore {
     pub fn run(self) -> anyhow::Result<()> {
-        let target = Target::at(&self.root, sandbox::excludes(&self.exclude)?)?;
+        let target = Target::at(&self.root, sandbox::excludes(&self.root, &self.exclude)?)?;
         let restored = metered(
             "Restoring",
             &Signals::catch()?,

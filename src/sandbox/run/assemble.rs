@@ -15,8 +15,9 @@ use archive::{Excludes, Layers, Location, Progress, Restore};
 use rustix::fs::CWD;
 use rustix::mount::{MoveMountFlags, move_mount};
 
+use super::run_dir::{self, NETWORK_FILES};
 use super::state::State;
-use super::{Assembled, NETWORK_FILES, lazy, link_for_others};
+use super::{Assembled, lazy, link_for_others};
 use crate::gate::status::RestoreProgress;
 use crate::sandbox::record::Workload;
 
@@ -63,7 +64,7 @@ impl Recipe {
             .state
             .map(|path| State::open(&path, &image, !self.from.is_empty(), self.ignore_image))
             .transpose()?;
-        let mut excludes = crate::sandbox::excludes(&[] as &[&str])?;
+        let mut excludes = crate::sandbox::left_out::usual()?;
         // The state may lie in the image itself, as it does when that is the host's root.
         if let Some(within) = state.as_ref().and_then(|state| {
             state
@@ -75,9 +76,16 @@ impl Recipe {
         }
         let storage = match &state {
             Some(state) => isolate(&state.path)?,
-            None => new_mount("tmpfs", &[("nr_inodes", "0".as_ref())])?,
+            None => {
+                // The kernel's own default is half of the host's, whatever a container may use.
+                let size = (crate::memory::total()? / 2).to_string();
+                new_mount(
+                    "tmpfs",
+                    &[("nr_inodes", "0".as_ref()), ("size", size.as_ref())],
+                )?
+            }
         };
-        let (run, host) = super::make_run(&image).context("cannot make the sandbox's /run")?;
+        let (run, host) = run_dir::make(&image).context("cannot make the sandbox's /run")?;
         let upper = link_for_others(&storage)?.join("upper");
         fs::create_dir_all(&upper).context("cannot create the upper layer")?;
         let mut server = None;
@@ -97,14 +105,16 @@ impl Recipe {
         };
         let (mounts, restored) = in_private_mounts(|| site.build(storage, contents))??;
         if let Some(restored) = restored {
-            host.hand_over(&Workload::of(
-                &restored.manifest,
-                restored.processes.as_deref(),
-            )?)?;
-            state.as_ref().map(State::complete).transpose()?;
+            let workload = Workload::of(&restored.manifest, restored.processes.as_deref())?;
+            host.hand_over(&workload)?;
+            state.iter().try_for_each(|it| it.complete(&workload))?;
             report.count(&progress);
             report.finish(None);
             host.report(&report);
+        } else if let Some(state) = &state
+            && let Some(workload) = state.workload()?
+        {
+            host.hand_over(&workload)?;
         }
         let Mounts {
             overlay,
@@ -123,7 +133,7 @@ impl Recipe {
             upper,
             run,
             host,
-            _state: state,
+            state,
             _lazy: server,
         })
     }

@@ -16,8 +16,9 @@ use rustix::fs::CWD;
 use rustix::mount::{self, MountPropagationFlags, OpenTreeFlags, UnmountFlags};
 use rustix::process::getpid;
 
+use super::STORE;
 use super::assemble::attach;
-use super::{NETWORK_FILES, STORE};
+use super::run_dir::NETWORK_FILES;
 use crate::drives;
 use crate::sandbox::host::Host;
 use crate::signals::Signals;

@@ -115,7 +115,7 @@ fn serve(request: Request) -> anyhow::Result<OwnedFd> {
         &newest.manifest,
         newest.processes.as_deref(),
     )?)?;
-    let excludes = crate::sandbox::excludes(&[] as &[&str])?;
+    let excludes = crate::sandbox::left_out::usual()?;
     prepare_layer(&mut chain, File::open(&request.upper)?.into(), excludes)?;
 
     let Chain { archives, tree } = chain;

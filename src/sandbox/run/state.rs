@@ -1,4 +1,4 @@
-//! A `--state` folder: `upper/` and `work/` of the overlay, and `sandkeep.json`.
+//! A `--state` folder: `upper/` and `work/` of the overlay, `sandkeep.json` and `workload.json`.
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -8,9 +8,11 @@ use anyhow::{Context, bail, ensure};
 use archive::layers::Image;
 use serde::{Deserialize, Serialize};
 
+use crate::sandbox::record::Workload;
 use crate::{claim, state_file};
 
 const VERSION: u32 = 1;
+const WORKLOAD: &str = "workload.json";
 
 #[derive(Serialize, Deserialize)]
 struct Label {
@@ -112,8 +114,18 @@ impl State {
         )
     }
 
+    /// The drives and processes that the sandbox had when it last ended.
+    pub fn workload(&self) -> anyhow::Result<Option<Workload>> {
+        state_file::load(&self.path.join(WORKLOAD))
+    }
+
+    pub fn keep(&self, workload: &Workload) -> anyhow::Result<()> {
+        state_file::store(&self.path.join(WORKLOAD), workload)
+    }
+
     /// After a restore. Its files reach the disk before the label that vouches for them.
-    pub fn complete(&self) -> anyhow::Result<()> {
+    pub fn complete(&self, workload: &Workload) -> anyhow::Result<()> {
+        self.keep(workload)?;
         rustix::fs::syncfs(File::open(&self.path)?)?;
         self.write_label(true)
     }
