@@ -6,13 +6,13 @@
 mod error;
 mod point;
 mod process;
+mod recovery;
 mod request;
 mod server;
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
-use std::{fs, thread};
 
 use anyhow::Context;
 use fusefs::Location;
@@ -153,7 +153,10 @@ impl Drives {
             None => user.map_or(Ok(()), |user| point.check_rights_of(user))?,
         }
         drop(acting);
-        self.start(mount.clone(), point, present.as_ref())?;
+        match &present {
+            Some(dead) => self.restart(mount.clone(), point, dead)?,
+            None => self.start(mount.clone(), point, None)?,
+        }
         Ok(mount)
     }
 
@@ -176,26 +179,27 @@ impl Drives {
     fn detach(&self, path: &str, user: Option<&User>) -> Result<(), Error> {
         let find = || {
             let real = Point::open(Path::new(path)).ok();
-            let is_meant = |server: &&Server| {
-                server.mount.mount_path == path
-                    || real.as_ref().is_some_and(|point| server.is_at(point))
-            };
-            let found = lock(&self.servers).iter().rfind(is_meant).cloned();
+            let is_there = |server: &&Server| real.as_ref().is_some_and(|it| server.is_at(it));
+            let is_named = |server: &&Server| server.current_mount().mount_path == path;
+            let servers = lock(&self.servers);
+            let found = servers.iter().rfind(is_there);
+            let found = found.or_else(|| servers.iter().rfind(is_named)).cloned();
             found.ok_or_else(|| Error::Invalid(format!("no drive is mounted at {path}")))
         };
         let server = find()?;
         if let Some(user) = user {
-            let covered = Point::under_mounts(&server.real_path)?;
+            let covered = Point::under_mounts(&server.path())?;
             let _acting = act_as(Some(user))?;
             covered.check_rights_of(user)?;
         }
-        if server.is_covered() {
-            let message = format!("another mount covers the drive at {path}: unmount that first");
+        if server.is_out_of_reach() {
+            let message =
+                format!("another mount covers the drive at {path}, or is dead: unmount that first");
             return Err(Error::Conflict(message));
         }
         // A store that cannot be reached must not make the mount permanent.
         let flushed = server.flush();
-        let _changing = self.changing.take(server.real_path);
+        let _changing = self.changing.take(server.path());
         let server = find()?;
         server
             .detach()
@@ -207,48 +211,5 @@ impl Drives {
     fn forget(&self, server: &Server) {
         lock(&self.servers).retain(|known| known != server);
         server.erase();
-    }
-
-    /// Replaces the mount if its server dies, and forgets it if someone unmounts it. Until it is
-    /// replaced, the dead mount keeps programs from writing to the directory beneath.
-    fn watch(self: &Arc<Self>, server: Server) {
-        let drives = self.clone();
-        thread::spawn(move || {
-            server.process.wait_for_exit();
-            let mut pause = Duration::from_millis(100);
-            // One that dies at once is not restarted in a tight loop.
-            thread::sleep(pause.saturating_sub(server.age()));
-            while let Err(error) = drives.replace(&server) {
-                tracing::warn!(
-                    "cannot replace the dead mount {}: {error}",
-                    server.mount.mount_path
-                );
-                thread::sleep(pause);
-                pause = (pause * 2).min(Duration::from_secs(30));
-            }
-        });
-    }
-
-    fn replace(self: &Arc<Self>, server: &Server) -> Result<(), Error> {
-        let _changing = self.changing.take(server.real_path.clone());
-        if !lock(&self.servers).contains(server) {
-            return Ok(());
-        }
-        let others = lock(&self.servers).clone();
-        if (others.iter()).any(|outer| server.lies_in(outer) && !outer.process.is_alive()) {
-            return Err(anyhow::anyhow!("it lies in another that is dead").into());
-        }
-        let Some(point) = server.point() else {
-            self.forget(server);
-            return Ok(());
-        };
-        self.start(server.mount.clone(), point, Some(server))?;
-        // The dead mount has taken with it those that were made inside it.
-        let later = others.iter().skip_while(|it| *it != server);
-        for inner in later.filter(|it| it.lies_in(server)) {
-            let point = Point::create(&inner.mount.mount_path)?;
-            self.start(inner.mount.clone(), point, Some(inner))?;
-        }
-        Ok(())
     }
 }

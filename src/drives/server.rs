@@ -26,10 +26,10 @@ pub const READY: &str = "mounted";
 /// Stores give up after 30 s, and a call may meet two such waits.
 const PATIENCE: Duration = Duration::from_secs(70);
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Server {
     pub mount: Mount,
-    pub real_path: PathBuf,
+    real_path: PathBuf,
     /// Of its mount. Until the record names a process, of what that mount is to cover.
     device: (u32, u32),
     #[serde(flatten)]
@@ -37,6 +37,14 @@ pub struct Server {
     started: SystemTime,
     /// Its record and its log have this path, with an extension.
     files: PathBuf,
+    #[serde(skip)]
+    pub is_displaced: bool,
+}
+
+impl PartialEq for Server {
+    fn eq(&self, other: &Self) -> bool {
+        self.files == other.files
+    }
 }
 
 impl Server {
@@ -54,6 +62,7 @@ impl Server {
             process: Process::default(),
             started: SystemTime::now(),
             files: records.join(format!("{:032x}", fastrand::u128(..))),
+            is_displaced: false,
         };
         let Err(error) = server.launch(point.fd, store) else {
             return Ok(server);
@@ -181,42 +190,50 @@ impl Server {
 
     /// Any dead mount at its path is a dead server's: a replacement may have died there too.
     pub fn is_at(&self, point: &Point) -> bool {
+        let is_own = point.device() == self.device;
         match self.process.is_alive() {
-            true => point.device() == self.device && Some(&point.path) == self.path().as_ref(),
-            false => point.path == self.real_path && point.is_dead(),
+            true => is_own && point.path == self.path(),
+            false => (is_own || point.path == self.real_path) && point.is_dead(),
         }
     }
 
-    /// Where a live server is mounted now: a directory above it may have been renamed.
-    fn path(&self) -> Option<PathBuf> {
-        let table = self.process.is_alive().then(mount_points)?;
-        let own = table.into_iter().filter(|it| it.0 == self.device);
+    fn path_in_table(&self) -> Option<PathBuf> {
+        let own =
+            (mount_points().into_iter()).filter(|it| it.0 == self.device && !self.is_displaced);
         own.map(|it| it.1)
             .min_by_key(|path| *path != self.real_path)
     }
 
+    /// Where it is mounted now: a directory above it may have been renamed.
+    pub fn path(&self) -> PathBuf {
+        self.path_in_table().unwrap_or(self.real_path.clone())
+    }
+
     pub fn current_mount(&self) -> Mount {
-        let mut mount = self.mount.clone();
-        if let Some(moved) = self.path().filter(|path| *path != self.real_path) {
-            mount.mount_path = moved.to_string_lossy().into();
+        let (mut mount, path) = (self.mount.clone(), self.path());
+        if path != self.real_path {
+            mount.mount_path = path.to_string_lossy().into();
         }
         mount
     }
 
-    /// Another mount keeps it out of reach.
-    pub fn is_covered(&self) -> bool {
-        self.path().is_some() && self.point().is_none()
+    /// It is mounted, but another mount covers it, or a dead one is in the way.
+    pub fn is_out_of_reach(&self) -> bool {
+        let is_reached =
+            |path: PathBuf| Point::open(&path).is_ok_and(|it| it.device() == self.device);
+        self.path_in_table().is_some_and(|path| !is_reached(path))
     }
 
-    pub fn lies_in(&self, outer: &Self) -> bool {
-        self.real_path != outer.real_path && self.real_path.starts_with(&outer.real_path)
+    /// Notes where it is, before the mount around it is replaced and takes it along.
+    pub fn displace(&mut self) {
+        (self.mount, self.real_path) = (self.current_mount(), self.path());
+        self.is_displaced = true;
     }
 
     /// The root of its mount, if that is still in place.
     pub fn point(&self) -> Option<Point> {
-        Point::open(self.path().as_ref().unwrap_or(&self.real_path))
-            .ok()
-            .filter(|point| self.is_at(point))
+        let open = |path: PathBuf| Point::open(&path).ok().filter(|point| self.is_at(point));
+        open(self.path()).or_else(|| open(self.real_path.clone()))
     }
 
     /// A dead server has nothing left to flush.
@@ -247,7 +264,7 @@ impl Server {
             return self.process.signal(Signal::TERM);
         };
         rustix::mount::unmount(link_to(&point.fd), UnmountFlags::DETACH)?;
-        fusefs::remove_dead_mounts(&self.real_path);
+        fusefs::remove_dead_mounts(&point.path);
         Ok(())
     }
 }

@@ -3,13 +3,14 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-from harness import eventually, mounted, run
+from harness import eventually, mounted, run, sh
 from harness.daemon import ok, refused, serve
-from harness.drive import attach, drive_mounts, server_of, servers_of
+from harness.drive import attach, drive_mounts, server_of
 
 pytestmark = pytest.mark.usefixtures("unmount_leftovers")
 
@@ -165,27 +166,55 @@ def test_a_mount_that_hangs_holds_up_no_other(local):
         ok(stuck.result(60))
 
 
-def test_a_drive_inside_another_comes_back_with_it(local):
-    outer, inner = local.scratch / "o", local.scratch / "o/in"
-    with local.daemon() as daemon:
-        ok(attach(daemon, outer, drivePath="/outer"))
-        ok(attach(daemon, inner, drivePath="/inner"))
-        mounts, earlier = daemon.get("/drives/mount"), server_of("/inner")
-        os.kill(server_of("/outer"), signal.SIGKILL)
-        eventually(lambda: set(servers_of("/inner")) - {earlier} and str(inner) in drive_mounts())
-        (inner / "f").write_text("private")
-        assert (local.store / "data/inner/f").read_text() == "private"
-        assert daemon.get("/drives/mount") == mounts
+def is_served_by(local, path, subpath):
+    """Whether a write at `path` reaches that subpath of the drive."""
+    name = os.urandom(8).hex()
+    with suppress(OSError):
+        (path / name).touch()
+    return (local.store / f"data{subpath}" / name).exists()
 
 
-def test_a_drive_is_followed_when_a_directory_above_it_is_renamed(local):
-    old, new = local.scratch / "old", local.scratch / "new"
+@pytest.mark.parametrize("killed", ["a", "ab", "ba", "cba", "abc"])
+def test_drives_inside_another_come_back_with_it(local, killed):
+    top = local.scratch / "a"
     with local.daemon() as daemon:
-        ok(attach(daemon, old / "data"))
-        old.rename(new)
-        assert daemon.get("/drives/mount")["mounts"][0]["mountPath"] == f"{new}/data"
-        ok(daemon.http.delete(f"/drives/mount{new}/data"))
-        assert drive_mounts() == []
+        for name, path in zip("abc", (top, top / "old/b", top / "old/b/c"), strict=True):
+            ok(attach(daemon, path, drivePath=f"/{name}"))
+        (top / "old").rename(top / "new")
+        mounts, earlier = daemon.get("/drives/mount"), {it: server_of(f"/{it}") for it in "abc"}
+        for name in killed:
+            with suppress(ProcessLookupError):
+                os.kill(earlier[name], signal.SIGKILL)
+        eventually(lambda: not Path(f"/proc/{earlier['c']}").exists())
+        eventually(lambda: is_served_by(local, top / "new/b/c", "/c"))
+        eventually(lambda: is_served_by(local, top / "new/b", "/b"))
+        eventually(lambda: daemon.get("/drives/mount") == mounts)
+
+
+def test_an_inner_drive_that_cannot_come_back_at_once_holds_up_no_other(local):
+    top, blocked = local.scratch / "a", local.store / "data/b"
+    with local.daemon() as daemon:
+        for name, path in zip("abc", (top, top / "b", top / "c"), strict=True):
+            ok(attach(daemon, path, drivePath=f"/{name}"))
+        blocked.rmdir()
+        blocked.touch()
+        os.kill(server_of("/a"), signal.SIGKILL)
+        eventually(lambda: "cannot replace" in daemon.log)
+        eventually(lambda: is_served_by(local, top / "c", "/c"))
+        blocked.unlink()
+        eventually(lambda: is_served_by(local, top / "b", "/b"))
+
+
+def test_drives_are_followed_when_directories_above_them_are_renamed(local):
+    with local.daemon() as daemon:
+        for name in ("next", "current"):
+            ok(attach(daemon, local.scratch / name / "data", drivePath=f"/{name}"))
+        sh("mv current old; mv next current", local.scratch)
+        ok(daemon.http.delete(f"/drives/mount{local.scratch}/current/data"))
+        os.kill(server_of("/current"), signal.SIGKILL)
+        eventually(lambda: is_served_by(local, local.scratch / "old/data", "/current"))
+        (left,) = daemon.get("/drives/mount")["mounts"]
+        assert [left["mountPath"]] == drive_mounts() == [f"{local.scratch}/old/data"]
 
 
 def test_a_covered_drive_is_not_said_to_be_unmounted(local):
