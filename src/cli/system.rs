@@ -34,6 +34,13 @@ const OTHERS: [Filesystem; 2] = [
     filesystem("sysfs", "/sys", c"", "/sys/kernel"),
     filesystem("devpts", "/dev/pts", c"mode=620", "/dev/pts/ptmx"),
 ];
+/// Elsewhere udev or the container engine adds these.
+const DEVICE_LINKS: [(&str, &str); 4] = [
+    ("fd", "/proc/self/fd"),
+    ("stdin", "fd/0"),
+    ("stdout", "fd/1"),
+    ("stderr", "fd/2"),
+];
 
 impl Filesystem {
     fn is_mounted(&self) -> bool {
@@ -66,6 +73,10 @@ pub fn prepare() -> anyhow::Result<()> {
         let all = [PROC, DEV].into_iter().chain(OTHERS);
         all.filter(|it| !it.is_mounted())
             .try_for_each(|it| it.mount())?;
+        for (name, target) in DEVICE_LINKS {
+            // Someone may have made it already, or have made `/dev` read-only.
+            std::os::unix::fs::symlink(target, Path::new("/dev").join(name)).ok();
+        }
     }
     PROC.require().and_then(|()| DEV.require())
 }

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from harness import SANDKEEP, run, sandkeep
+from harness import SANDKEEP, run, sandkeep, sh
 from harness.daemon import ok
 from harness.sandboxd import pb, process_service
 from shipping.containers import NAMESPACES, container, first_process
@@ -27,6 +27,13 @@ def test_it_serves_as_the_first_program_of_a_machine(bare):
         reply = process_service(daemon).Execute(pb.ExecuteRequest(config=config))
         assert reply.stdout.decode() == sandkeep("--version").stdout
         assert "sh" in daemon.http.post("/process", json={"command": "true"}).json()["error"]
+
+
+def test_as_the_first_program_it_adds_the_links_that_udev_would(bare):
+    sh("mkdir dev; cp -a /dev/null dev", bare)
+    with first_process(*NAMESPACES, "chroot", bare, "/sandkeep", "--port", 0):
+        links = sh("readlink dev/fd dev/stdin dev/stdout dev/stderr", bare).split()
+    assert links == ["/proc/self/fd", "fd/0", "fd/1", "fd/2"]
 
 
 def test_a_sandbox_on_it_is_saved_and_brought_back(site, bare):
