@@ -8,7 +8,7 @@ spec:
   containers:
     - name: sandbox
       image: example.com/sandbox:latest
-      args: [serve, --auth-token-file, /run/secrets/token]
+      args: [serve, --auth-token-file, /run/secrets/token, --upload-dir, /uploads]
       workingDir: /workspace
       ports:
         - {name: rest, containerPort: 8080}
@@ -23,9 +23,13 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       volumeMounts:
         - {name: workspace, mountPath: /workspace}
+        - {name: uploads, mountPath: /uploads}
         - {name: token, mountPath: /run/secrets/token, subPath: token, readOnly: true}
   volumes:
     - name: workspace
+      emptyDir: {}
+    # Or the parts of a large upload would have only the 64 MiB of /dev/shm.
+    - name: uploads
       emptyDir: {}
     - name: token
       secret: {secretName: sandbox-token}

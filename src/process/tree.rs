@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 
+use procfs::ProcError;
 use procfs::net::TcpState;
 use procfs::process::{FDTarget, Process};
 
@@ -38,12 +39,16 @@ pub fn listeners(ancestor: i32, ports: &[u16]) -> Vec<SocketAddr> {
     if sockets.is_empty() {
         return Vec::new();
     }
-    let held: HashSet<u64> = descendants([ancestor])
-        .into_iter()
-        .filter_map(|descendant| Process::new(descendant.pid).ok())
-        .flat_map(|process| socket_inodes(&process))
+    let family = descendants([ancestor]).into_iter();
+    let family = Vec::from_iter(family.filter_map(|it| Process::new(it.pid).ok()));
+    let held: HashSet<u64> = family.iter().flat_map(socket_inodes).collect();
+    // A container may not show the descriptors of one that has become another user.
+    let is_hidden = |it: &&Process| matches!(it.exe(), Err(ProcError::PermissionDenied(_)));
+    let hidden = family.iter().filter(is_hidden);
+    let users: HashSet<u32> = hidden
+        .filter_map(|it| Some(it.status().ok()?.euid))
         .collect();
-    sockets.retain(|socket| held.contains(&socket.inode));
+    sockets.retain(|socket| held.contains(&socket.inode) || users.contains(&socket.uid));
     sockets.iter().map(|socket| socket.local_address).collect()
 }
 

@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from harness import eventually, sandkeep
+from harness import eventually, free_port, sandkeep
 from harness.daemon import ok
 from harness.overlay import pack
 from harness.sandboxd import pb, process_service, shell
@@ -151,3 +151,10 @@ def test_the_tunnel_needs_only_what_is_documented(site):
         ok(daemon.http.put("/network/tunnel/config", json=tunnel()))
         assert "10.77.0.2" in daemon.sh("ip address show wg0")
         ok(daemon.http.delete("/network/tunnel"))
+
+
+def test_a_server_that_changes_its_user_is_waited_for(site):
+    with container(site).launch("--port", 0) as daemon:
+        port = free_port()
+        server = f"su agent -c 'httpd -f -p {port}'"
+        assert daemon.start(server, waitForPorts=[port], timeout=10)["status"] == "running"
