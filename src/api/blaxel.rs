@@ -65,9 +65,19 @@ fn streamed(
     (headers, Body::from_stream(chunks.map(Ok::<_, !>))).into_response()
 }
 
+/// A comma within braces belongs to a glob.
 fn split_list(list: &str) -> Vec<String> {
+    let mut depth = 0usize;
+    let separates = |character| {
+        match character {
+            '{' => depth += 1,
+            '}' => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        character == ',' && depth == 0
+    };
     let items = list
-        .split(',')
+        .split(separates)
         .map(str::trim)
         .filter(|item| !item.is_empty());
     items.map(String::from).collect()

@@ -94,6 +94,7 @@ def test_exclusions(daemon, work):
         "node_modules/p/a.js",
         "src/c.js",
     ]
+    assert paths(daemon, FIND, patterns="*.{js,go},link") == ["link", "src/c.js", "src/d.go"]
     assert paths(daemon, FIND, excludeDirs="src") == ["link", "node_modules/p/a.js"]
     assert paths(daemon, f"{FIND}node_modules") + paths(daemon, f"{FIND}.hidden") == [
         "p/a.js",
