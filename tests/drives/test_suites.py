@@ -2,7 +2,9 @@
 
 import re
 
-from harness import run
+import pytest
+
+from harness import PATIENCE, run
 
 PJDFSTEST = """
 [features]
@@ -42,13 +44,14 @@ SEAWEED_DIFFERENCES = {
 def pjdfstest(directory, scratch):
     """The names of the tests that pass."""
     (scratch / "pjdfstest.toml").write_text(PJDFSTEST)
-    done = run(
-        "pjdfstest", "-c", scratch / "pjdfstest.toml", "-p", directory, "-s", "/run", check=False
-    )
+    flags = ("-c", scratch / "pjdfstest.toml", "-p", directory, "-s", "/run")
+    # On SeaweedFS it takes seven times as long if other programs keep the cores busy.
+    done = run("pjdfstest", *flags, check=False, timeout=300 * PATIENCE)
     print("\n".join(line for line in done.stdout.splitlines() if not line.endswith(" ok")))
     return set(re.findall(r"^(\S+)\s+ok$", done.stdout, re.MULTILINE))
 
 
+@pytest.mark.timeout(360 * PATIENCE)
 def test_pjdfstest_passes_what_the_backing_filesystem_passes(share, scratch):
     (scratch / "plain").mkdir()
     expected = pjdfstest(scratch / "plain", scratch)
