@@ -74,6 +74,10 @@ impl Lease {
         }
     }
 
+    fn needs_renewal(&self) -> bool {
+        self.confirmed && self.renewed.elapsed() > RENEW_AFTER
+    }
+
     /// Identifies the present tenure, if there is one.
     fn tenure(&self) -> Option<Instant> {
         (self.confirmed && self.renewed.elapsed() < 2 * RENEW_AFTER).then_some(self.acquired)
@@ -196,11 +200,19 @@ impl Leases {
     }
 
     fn tend(&self, now: Instant) {
+        let mut names = Vec::new();
+        for (name, lease) in self.table.lock().iter() {
+            match lease.busy {
+                true if !lease.needs_renewal() => {}
+                false if lease.idle_until > now => self.wake_keeper_by(lease.idle_until),
+                _ => names.push(name.clone()),
+            }
+        }
         // A rename holds one for each directory of its tree.
-        let names: Vec<_> = self.table.lock().keys().cloned().collect();
         workers::for_each(&names, |name| self.tend_one(name, now));
     }
 
+    /// It may have been used again since it was found due.
     fn tend_one(&self, name: &str, now: Instant) {
         let mut table = self.table.lock();
         let Some(lease) = table.get_mut(name) else {
@@ -219,11 +231,7 @@ impl Leases {
 
     fn renew(&self, name: &str, table: MutexGuard<Table>) {
         let lease = &table[name];
-        let Some(old) = lease
-            .token
-            .clone()
-            .filter(|_| lease.confirmed && lease.renewed.elapsed() > RENEW_AFTER)
-        else {
+        let Some(old) = lease.token.clone().filter(|_| lease.needs_renewal()) else {
             return;
         };
         drop(table);
