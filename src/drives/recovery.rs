@@ -69,14 +69,13 @@ impl Drives {
         dead: &Server,
     ) -> Result<(), Error> {
         let mut inner = Vec::new();
-        for later in lock(&self.servers)
-            .iter_mut()
-            .skip_while(|it| *it != dead)
-            .skip(1)
-        {
-            if later.path().starts_with(&point.path) {
-                later.displace();
-                inner.push(later.clone());
+        for server in lock(&self.servers).iter_mut().skip_while(|it| *it != dead) {
+            if server == dead {
+                server.note_path();
+            } else if server.path().starts_with(&point.path) {
+                server.note_path();
+                server.is_displaced = true;
+                inner.push(server.clone());
             }
         }
         self.start(mount, point, Some(dead))?;

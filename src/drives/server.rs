@@ -37,6 +37,7 @@ pub struct Server {
     started: SystemTime,
     /// Its record and its log have this path, with an extension.
     files: PathBuf,
+    /// The mount around it has been replaced, and has taken it along.
     #[serde(skip)]
     pub is_displaced: bool,
 }
@@ -224,10 +225,9 @@ impl Server {
         self.path_in_table().is_some_and(|path| !is_reached(path))
     }
 
-    /// Notes where it is, before the mount around it is replaced and takes it along.
-    pub fn displace(&mut self) {
+    /// Notes where it is, before it leaves the mount table.
+    pub fn note_path(&mut self) {
         (self.mount, self.real_path) = (self.current_mount(), self.path());
-        self.is_displaced = true;
     }
 
     /// The root of its mount, if that is still in place.
