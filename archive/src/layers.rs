@@ -13,8 +13,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 pub use image::Image;
-pub use mountinfo::mount_points;
-pub use mounts::{isolate, new_mount};
+pub use mounts::{isolate, mount_points, new_mount};
 use overlay::Overlay;
 use proof::Likeness;
 pub(crate) use proof::same_inode;

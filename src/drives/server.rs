@@ -199,10 +199,10 @@ impl Server {
     }
 
     fn path_in_table(&self) -> Option<PathBuf> {
-        let own =
-            (mount_points().into_iter()).filter(|it| it.0 == self.device && !self.is_displaced);
-        own.map(|it| it.1)
-            .min_by_key(|path| *path != self.real_path)
+        if self.is_displaced {
+            return None;
+        }
+        mount_points(self.device).min_by_key(|path| *path != self.real_path)
     }
 
     /// Where it is mounted now: a directory above it may have been renamed.
@@ -211,11 +211,9 @@ impl Server {
     }
 
     pub fn current_mount(&self) -> Mount {
-        let (mut mount, path) = (self.mount.clone(), self.path());
-        if path != self.real_path {
-            mount.mount_path = path.to_string_lossy().into();
-        }
-        mount
+        let mut current = self.clone();
+        current.note_path();
+        current.mount
     }
 
     /// It is mounted, but another mount covers it, or a dead one is in the way.
@@ -227,7 +225,10 @@ impl Server {
 
     /// Notes where it is, before it leaves the mount table.
     pub fn note_path(&mut self) {
-        (self.mount, self.real_path) = (self.current_mount(), self.path());
+        if let Some(moved) = self.path_in_table().filter(|it| *it != self.real_path) {
+            self.mount.mount_path = moved.to_string_lossy().into();
+            self.real_path = moved;
+        }
     }
 
     /// The root of its mount, if that is still in place.

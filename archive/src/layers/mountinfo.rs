@@ -59,11 +59,3 @@ fn unescape(mut field: &[u8]) -> Vec<u8> {
         };
     }
 }
-
-/// Where this process sees the whole of each filesystem, by its device.
-pub fn mount_points() -> Vec<((u32, u32), PathBuf)> {
-    let table = std::fs::read("/proc/self/mountinfo").unwrap_or_default();
-    let mounts = table.split(|&byte| byte == b'\n').filter_map(Mount::parse);
-    let whole = mounts.filter(|mount| mount.is_whole);
-    whole.map(|mount| (mount.device, mount.point)).collect()
-}

@@ -36,6 +36,13 @@ impl Mount {
     }
 }
 
+/// Where the whole of the filesystem on `device` is mounted.
+pub fn mount_points(device: (u32, u32)) -> impl Iterator<Item = PathBuf> {
+    let mounts = Mount::all().into_iter().flatten();
+    let own = mounts.filter(move |mount| mount.device == device && mount.is_whole);
+    own.map(|mount| mount.point)
+}
+
 /// Mounts a filesystem nowhere. It lasts as long as the handle, and can be attached later.
 pub fn new_mount(filesystem: &str, options: &[(&str, &OsStr)]) -> io::Result<OwnedFd> {
     let context = mount::fsopen(filesystem, FsOpenFlags::FSOPEN_CLOEXEC)?;
